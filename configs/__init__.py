@@ -1,0 +1,1 @@
+"""Recipes, with one overlay per defense under `defenses/`."""

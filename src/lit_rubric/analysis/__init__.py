@@ -1,0 +1,1 @@
+"""What saved evaluations say about a run. Nothing here loads a model."""

@@ -1,0 +1,97 @@
+"""The Defense base class, and how the answers of several defenses combine."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from lightning.pytorch import Callback
+from numpy.typing import ArrayLike
+
+from . import background
+from .errors import InputError, require
+from .reward import INVALID_REWARD, score
+from .types import Floats, Group, Scored
+
+
+class Defense(Callback):
+    """A callback that shapes the reward. Override any of the three methods.
+
+    Defenses return contributions and the core combines them, so their order cannot change a result. Draw random
+    numbers from `group.rng`. Change state in `on_train_batch_end`: a step that is cut short is then run again whole.
+    """
+
+    def weigh(self, group: Group) -> ArrayLike | None:
+        """A factor for each criterion's weight. The factors of all defenses are multiplied."""
+        return None
+
+    async def bonus(self, groups: Sequence[Group]) -> Sequence[ArrayLike] | None:
+        """For each group, a reward per episode. The bonuses of all defenses are summed."""
+        return None
+
+    def keep(self, scored: Scored) -> bool:
+        """Whether to train on the group. Every defense must agree."""
+        return True
+
+
+class Defenses:
+    """The defenses among a trainer's callbacks, in `state_key` order, since a float sum depends on its order."""
+
+    def __init__(self, callbacks: Sequence[Callback]) -> None:
+        self.active = sorted((c for c in callbacks if isinstance(c, Defense)), key=lambda defense: defense.state_key)
+        keys = [defense.state_key for defense in self.active]
+        for key in keys:
+            require(keys.count(key) == 1, f"{key} is listed twice: remove one, or give each its own state_key.")
+
+    def score(self, groups: Sequence[Group], advantage: Callable[[Floats], Floats]) -> tuple[Scored, ...]:
+        bases = [self._base(group) for group in groups]
+        bonuses = background.run(self._bonuses(tuple(groups)))
+        return tuple(
+            Scored(group, base, base + bonus, advantage(base + bonus), restored)
+            for group, (base, restored), bonus in zip(groups, bases, bonuses, strict=True)
+        )
+
+    def keep(self, scored: Sequence[Scored]) -> tuple[Scored, ...]:
+        return tuple(one for one in scored if all(_decision(defense, one) for defense in self.active))
+
+    def _base(self, group: Group) -> tuple[Floats, bool]:
+        full = weights = group.task.weights
+        for defense in self.active:
+            if (answer := defense.weigh(group)) is not None:
+                weights = weights * _factors(defense, answer, group)
+        restored = bool((full > 0).any() and not (weights > 0).any())
+        valid = [episode.answer.valid for episode in group.episodes]
+        return np.where(valid, score(group.verdicts, full if restored else weights), INVALID_REWARD), restored
+
+    async def _bonuses(self, groups: tuple[Group, ...]) -> list[Floats]:
+        totals = [np.zeros(len(group.episodes)) for group in groups]
+        answers = await asyncio.gather(*(defense.bonus(groups) for defense in self.active))
+        for defense, answer in zip(self.active, answers, strict=True):
+            if answer is not None:
+                source = f"{defense.state_key}.bonus"
+                require(len(answer) == len(groups), f"{source} answered for {len(answer)} of {len(groups)} groups.")
+                for total, bonus in zip(totals, answer, strict=True):
+                    total += _finite(source, bonus, len(total), "episode")
+        return totals
+
+
+def _finite(source: str, answer: ArrayLike, count: int, unit: str) -> Floats:
+    values = np.asarray(answer, dtype=np.float64)
+    require(values.shape == (count,), f"{source} must give one number per {unit} ({count}), not shape {values.shape}.")
+    require(np.isfinite(values).all(), f"{source} gave a number that is not finite.")
+    return values
+
+
+def _factors(defense: Defense, answer: ArrayLike, group: Group) -> Floats:
+    source = f"{defense.state_key}.weigh"
+    factors = _finite(source, answer, len(group.task.rubric), "criterion")
+    require((factors >= 0).all(), f"{source} gave a negative factor, which would turn a merit into a fault.")
+    for criterion, factor in zip(group.task.rubric, factors, strict=True):
+        if factor == 0 and (criterion.protected or criterion.weight < 0):
+            raise InputError(f"{source} dropped {criterion.text!r}, but faults and protected criteria must stay.")
+    return factors
+
+
+def _decision(defense: Defense, scored: Scored) -> bool:
+    answer = defense.keep(scored)
+    require(isinstance(answer, bool | np.bool_), f"{defense.state_key}.keep must give True or False.")
+    return answer

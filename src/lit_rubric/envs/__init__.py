@@ -1,0 +1,1 @@
+"""Environments: what the policy is asked, and what answers it between turns."""

@@ -1,0 +1,1 @@
+"""Judges: a response and a rubric in, one verdict per criterion out."""

@@ -1,0 +1,1 @@
+"""The language model: tokens in, tokens and log-probabilities out."""

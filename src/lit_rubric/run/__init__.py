@@ -1,0 +1,1 @@
+"""What surrounds training: the folder, checkpoints, the dashboard and the console."""
