@@ -1,0 +1,72 @@
+"""The settings of a language model behind an API, shared by `LLM` and `LLMJudge`."""
+
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+from ..errors import require
+
+_SECRET_PARAMS = ("key", "secret", "_token", "password", "credentials", "headers")
+_OWN_PARAMS = {"model", "messages", "api_base", "base_url", "response_format", "stream", "n", "timeout", "num_retries"}
+
+
+@dataclass(eq=False)
+class LLMOptions:
+    model: str
+    """litellm's name for the model, such as openai/gpt-4o-mini or anthropic/claude-sonnet-4-6."""
+    api_base: str | None = None
+    """The address of your own server or gateway. It is sent no key but the one that api_key_env names."""
+    api_key_env: str | None = None
+    """The name of the environment variable that holds the key. By default the provider's usual one."""
+    cache: bool = True
+    """Keep replies on disk, so that later runs do not pay for them again."""
+    _: KW_ONLY
+    params: dict[str, Any] = field(default_factory=dict)
+    """More arguments for litellm, such as max_tokens or reasoning_effort. The temperature is 0 unless set here."""
+    concurrency: int = 64
+    """The most requests in flight at once."""
+    requests_per_minute: float | None = None
+    """Space the requests evenly at this rate."""
+    timeout: float = 120.0
+    """Seconds to wait for one reply."""
+    attempts: int = 4
+    """Tries at a request that errs, times out or gets a malformed reply. Rate-limited tries do not count."""
+    backoff: float = 1.0
+    """Seconds before the first retry. The wait doubles each time, up to a minute."""
+    patience: float = 600.0
+    """Seconds of outage after which the run stops."""
+    input_price: float | None = None
+    """Dollars per million input tokens, in place of litellm's price."""
+    output_price: float | None = None
+    """Dollars per million output tokens, in place of litellm's price."""
+
+    def __post_init__(self) -> None:
+        require(self.model.strip(), "model is empty: name one, such as openai/gpt-4o-mini")
+        # These messages quote no value, since a key may have been pasted in.
+        if self.api_base is not None:
+            url = urlsplit(self.api_base)
+            require(url.scheme in ("http", "https") and url.hostname, "api_base must start with http:// or https://")
+            require(
+                "@" not in url.netloc and "key=" not in url.query.lower(),
+                "api_base must hold no password or key: put it in an environment variable, and set api_key_env",
+            )
+        require(
+            self.api_key_env is None or (self.api_key_env.isidentifier() and self.api_key_env.isupper()),
+            "api_key_env takes the upper-case name of an environment variable, such as MY_KEY, and never the key",
+        )
+        for name in self.params:
+            require(name not in _OWN_PARAMS, f"params cannot set {name}")
+            require(
+                not name.lower().endswith(_SECRET_PARAMS),
+                f"params cannot set {name}, since settings are saved with the run: keys come from the environment",
+            )
+        for name in ("concurrency", "requests_per_minute", "timeout", "attempts"):
+            value = getattr(self, name)
+            require(value is None or value > 0, f"{name} must be above 0, not {value}")
+        for name in ("backoff", "patience", "input_price", "output_price"):
+            value = getattr(self, name)
+            require(value is None or value >= 0, f"{name} must be 0 or more, not {value}")
+        require(
+            (self.input_price is None) == (self.output_price is None),
+            "set both input_price and output_price, or neither",
+        )
