@@ -2,78 +2,89 @@
 
 import re
 import unicodedata
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, StringConstraints, model_validator
 
 from ..types import Message
 
 MAX_TEXT_CHARS = 1_000_000
+MAX_WEIGHT = 1_000_000
 
 
 def plain_name(name: str) -> str:
     return name.strip().lower()
 
 
-def filled(row: dict[str, Any]) -> dict[str, Any]:
-    """The row under plain names and without blanks, since an empty cell or a null stands for an absent field."""
-    return {
-        plain_name(name): value
-        for name, value in row.items()
-        if (value.strip() if isinstance(value, str) else value is not None)
-    }
+def is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
 
 
 class Record(BaseModel):
+    """Named fields in any letter case, where a null or an empty cell stands for an absent field."""
+
     @model_validator(mode="before")
     @classmethod
-    def _filled(cls, value: Any) -> Any:
-        if not isinstance(value, dict):
+    def _filled(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
             raise ValueError("should be an object with named fields")
-        return filled(value)
-
-
-def _composed(text: str) -> str:
-    return unicodedata.normalize("NFC", text)
+        return {plain_name(name): value for name, value in fields.items() if not is_blank(value)}
 
 
 def _integer_as_text(value: Any) -> Any:
     return str(value) if type(value) is int else value
 
 
-def _typed_number(value: Any) -> Any:
+def _as_word(value: Any) -> Any:
+    return plain_name(value) if isinstance(value, str) else value
+
+
+def _as_number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     if not isinstance(value, str):
         return value
-    if re.fullmatch(r"\D*[1-9]\d{0,2},\d{3}\s*", value):
-        raise ValueError("the comma could mark decimals or thousands; write it without one")
+    if re.fullmatch(r"\s*[-−+]?[1-9]\d{0,2},\d{3}\s*", value):
+        raise ValueError("the comma could mark decimals or thousands, so write the number without it")
     return value.replace(",", ".").replace("−", "-")
 
 
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
+def _as_answers(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"""\s*\[\s*['"].*['"]\s*\]\s*""", value, re.DOTALL):
+        raise ValueError("is a list saved as text; use JSONL or Parquet, which keep lists")
+    return [answer for answer in (value if isinstance(value, list) else [value]) if not is_blank(answer)]
 
 
-def _as_chat(value: Any) -> Any:
+def _as_turns(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
 Text = Annotated[
-    str, StringConstraints(strip_whitespace=True, min_length=1, max_length=MAX_TEXT_CHARS), AfterValidator(_composed)
+    str,
+    StringConstraints(strip_whitespace=True, max_length=MAX_TEXT_CHARS),
+    AfterValidator(partial(unicodedata.normalize, "NFC")),
 ]
 Label = Annotated[Text, BeforeValidator(_integer_as_text)]
 """Text that people also write as a bare number: an id, a title, a short answer."""
-Weight = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_typed_number)]
-Answers = Annotated[tuple[Label, ...], BeforeValidator(_as_list)]
+Flag = Annotated[bool, BeforeValidator(_as_word)]
+Weight = Annotated[float, Field(allow_inf_nan=False, ge=-MAX_WEIGHT, le=MAX_WEIGHT), BeforeValidator(_as_number)]
+Answers = Annotated[tuple[Label, ...], BeforeValidator(_as_answers)]
 
 
 class Turn(Record):
-    role: Text
-    content: Text
+    role: Annotated[Literal["system", "developer", "user", "assistant", "tool"], BeforeValidator(_as_word)]
+    content: Text = ""
 
 
-Chat = Annotated[list[Turn], Field(min_length=1), BeforeValidator(_as_chat)]
+def _with_a_request(turns: list[Turn]) -> list[Turn]:
+    if not any(turn.role == "user" and turn.content for turn in turns):
+        raise ValueError("needs a user message with text in `content`")
+    return turns
+
+
+Chat = Annotated[list[Turn], BeforeValidator(_as_turns), AfterValidator(_with_a_request)]
+"""Chat messages, or the text of one user message."""
 
 
 def as_messages(chat: Chat) -> tuple[Message, ...]:

@@ -2,54 +2,108 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Iterator
-from dataclasses import replace
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import astuple, replace
 from pathlib import Path
-from typing import Any
 
-from pydantic import ValidationError
-
-from ..errors import InputError
-from ..types import Passage, Task
-from . import questions, rubrics
-from .fields import plain_name
+from ..errors import require
+from ..types import Criterion, Passage, Task
+from .rubrics import Own, TableRow
+from .schemas import PASSAGES, TASKS, TaskRow
 from .sources import read_rows
+from .table import Table
 
-_SCHEMAS: list[tuple[set[str], Any]] = [
-    ({"prompt", "criterion"}, rubrics.TableRow),
-    ({"prompt", "rubric"}, rubrics.Own),
-    ({"prompt", "reward_model", "rubrics"}, rubrics.RubricHub),
-    ({"prompt", "rubrics"}, rubrics.HealthBench),
-    ({"prompt", "reward_model"}, questions.SearchR1),
-    ({"prompt", "answers"}, rubrics.Own),
-    ({"query", "rubric"}, rubrics.ResearchQA),
-    ({"question", "rubric"}, rubrics.RaR),
-    ({"question", "context"}, questions.HotpotQA),
-    ({"question", "paragraphs"}, questions.MuSiQue),
-    ({"question"}, questions.Question),
-]
+MAX_CRITERIA = 500
 
-
-def _schema(names: Collection[str]) -> Any:
-    return next((schema for columns, schema in _SCHEMAS if columns <= set(names)), None)
+log = logging.getLogger(__name__)
 
 
 def load_tasks(source: str | Path) -> list[Task]:
-    """Every task of a source, in its order."""
-    tasks = []
-    for place, row in read_rows(str(source), _schema):
-        if not (schema := _schema([plain_name(name) for name in row])):
-            raise InputError(f"{source}, {place}: unknown columns")
-        try:
-            task = schema.model_validate(row).task()
-        except ValidationError as error:
-            raise InputError(f"{source}, {place}: {error.errors()[0]['loc']}: {error.errors()[0]['msg']}") from error
-        key = task.id or hashlib.sha256(json.dumps(task.messages).encode()).hexdigest()[:16]
-        tasks.append(replace(task, id=key, rubric=tuple(item for item in task.rubric if not item.by_rule)))
+    """Every gradable task of a source, in its order, each under an id that no other has.
+
+    A source is a JSONL, JSON, Parquet or CSV file, `hf://datasets/OWNER/NAME/FILE`, `OWNER/NAME[/config]:split` or
+    `builtin:NAME`. Its columns say which schema it has.
+    """
+    left_out: Counter[str] = Counter()
+    tasks = _distinct([task for read in _read_tasks(str(source)) if (task := _gradable(read, left_out))], left_out)
+    counts = ", ".join(f"{what}: {count:,}" for what, count in left_out.items() if count)
+    require(tasks, f"{source}: holds no tasks" + (f" after leaving out {counts}" if counts else ""))
+    if counts:
+        log.info("%s: kept %s tasks; left out %s", source, f"{len(tasks):,}", counts)
     return tasks
 
 
 def load_passages(source: str | Path) -> Iterator[Passage]:
-    """A corpus's passages, read as they are asked for."""
-    for _, row in read_rows(str(source), lambda names: "text" in names or "contents" in names):
-        yield (questions.Contents if "contents" in row else questions.TitledText).model_validate(row).passage()
+    """A corpus's passages that have any text, read as they are asked for."""
+    found = False
+    for where, row in read_rows(str(source), PASSAGES):
+        passage = PASSAGES.parse(row, where).passage()
+        if passage.title or passage.text:
+            found = True
+            yield passage
+    require(found, f"{source}: holds no passages")
+
+
+def _read_tasks(source: str) -> Iterator[Task]:
+    table = Table()
+    ignored: set[str] = set()
+    record: TaskRow | None = None
+    for where, row in read_rows(source, TASKS):
+        record = TASKS.parse(row, where, fallback=type(record) if record else None)
+        ignored.update(record.model_extra or ())
+        if isinstance(record, TableRow):
+            table.add(record, where)
+        else:
+            yield _checked(record.task(), where, own=isinstance(record, Own))
+    for where, task in table.tasks():
+        yield _checked(task, where, own=True)
+    if ignored := ignored - {""}:
+        log.warning("%s: ignored the unknown columns %s", source, ", ".join(sorted(ignored)))
+
+
+def _checked(task: Task, where: str, own: bool) -> Task:
+    """Users can mend their own task if it has nothing to grade. A published one is left out instead."""
+    size = len(task.rubric)
+    require(size <= MAX_CRITERIA, f"{where}, field rubric: {size:,} criteria are over the limit of {MAX_CRITERIA}")
+    if own:
+        require(task.rubric or task.answers, f"{where}, field rubric: missing or empty, and there are no answers")
+        require(not task.rubric or _has_weight(task.rubric), f"{where}, field weight: the task's weights are all 0")
+    return task
+
+
+def _has_weight(rubric: tuple[Criterion, ...]) -> bool:
+    return any(criterion.weight for criterion in rubric)
+
+
+def _gradable(task: Task, left_out: Counter[str]) -> Task | None:
+    left_out["criteria that only a rule can grade"] += sum(item.by_rule for item in task.rubric)
+    left_out["blank criteria"] += sum(not (item.text or item.by_rule) for item in task.rubric)
+    rubric = tuple(item for item in task.rubric if item.text and not item.by_rule)
+    if not (_has_weight(rubric) or task.answers):
+        left_out["tasks with nothing to grade"] += 1
+        return None
+    return replace(task, id=task.id or _digest(task.messages), rubric=rubric)
+
+
+def _distinct(tasks: list[Task], left_out: Counter[str]) -> list[Task]:
+    """Tasks that share an id all get a suffix from their content, so that none depends on which came first."""
+    uses = Counter(task.id for task in tasks)
+    contents = [_content_digest(task) if uses[task.id] > 1 else "" for task in tasks]
+    distinct = {(task.id, content): task for task, content in zip(tasks, contents, strict=True)}
+    left_out["repeated tasks"] += len(tasks) - len(distinct)
+    uses = Counter(task.id for task in distinct.values())
+    return [
+        replace(task, id=f"{task.id}-{content}") if uses[task.id] > 1 else task
+        for (_, content), task in distinct.items()
+    ]
+
+
+def _content_digest(task: Task) -> str:
+    rubric, passages = sorted(map(astuple, task.rubric)), sorted(map(astuple, task.passages))
+    return _digest([task.messages, rubric, sorted(task.answers), passages])
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]

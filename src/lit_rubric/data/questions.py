@@ -1,11 +1,12 @@
-"""The schemas of questions with short answers, and of the passages to search for them."""
+"""The schemas of questions with short answers, and of the corpora that are searched for them."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, AliasPath, BeforeValidator, Field
 
 from ..types import Message, Passage, Task
-from .fields import Answers, Chat, Label, Record, Text, as_messages
+from .fields import Answers, Chat, Flag, Label, Record, Text, as_messages
 
 
 class Question(Record):
@@ -13,39 +14,45 @@ class Question(Record):
 
     id: Label = Field("", validation_alias=AliasChoices("id", "_id"))
     question: Chat
-    answers: Answers = Field(validation_alias=AliasChoices("answer", "golden_answers", "answers"))
+    answers: Answers = Field(validation_alias=AliasChoices("golden_answers", "answers", "answer"))
 
     def task(self) -> Task:
         return Task(self.id, as_messages(self.question), answers=self.answers)
 
 
 def _as_pairs(context: Any) -> Any:
-    if isinstance(context, dict):
-        return list(zip(context["title"], context["sentences"], strict=True))
+    """The hub's copy holds two parallel lists where the original holds pairs."""
+    match context:
+        case {"title": list(titles), "sentences": list(sentences)} if len(titles) == len(sentences):
+            return list(zip(titles, sentences, strict=True))
     return context
 
 
 class HotpotQA(Question):
-    context: Annotated[list[tuple[str, list[str]]], BeforeValidator(_as_pairs)]
+    """2WikiMultiHopQA too."""
+
+    context: Annotated[list[tuple[Label, list[Text]]], BeforeValidator(_as_pairs)]
 
     def task(self) -> Task:
-        passages = (Passage(title, " ".join(" ".join(sentences).split())) for title, sentences in self.context)
-        return Task(self.id, as_messages(self.question), answers=self.answers, passages=tuple(passages))
+        passages = (Passage(title, " ".join(filter(None, sentences))) for title, sentences in self.context)
+        return replace(super().task(), passages=tuple(passages))
 
 
 class _Paragraph(Record):
     title: Label = ""
-    paragraph_text: str = ""
+    paragraph_text: Text
 
 
 class MuSiQue(Question):
     answer_aliases: Answers = ()
-    answerable: bool = True
+    answerable: Flag = True
     paragraphs: list[_Paragraph]
 
     def task(self) -> Task:
-        passages = tuple(Passage(item.title, item.paragraph_text) for item in self.paragraphs)
-        return Task(self.id, as_messages(self.question), answers=self.answers + self.answer_aliases, passages=passages)
+        # An unanswerable row keeps its twin's answer, though its paragraphs no longer hold it.
+        answers = self.answers + self.answer_aliases if self.answerable else ()
+        passages = (Passage(item.title, item.paragraph_text) for item in self.paragraphs)
+        return replace(super().task(), answers=answers, passages=tuple(passages))
 
 
 class SearchR1(Record):
@@ -57,21 +64,27 @@ class SearchR1(Record):
     )
 
     def task(self) -> Task:
-        question = self.prompt[-1].content.split("Question:", 1)[-1].strip()
-        return Task("", (Message(role="user", content=question),), answers=self.answers)
+        request = [turn.content for turn in self.prompt if turn.role == "user"][-1]
+        instructions, marker, question = request.partition("Question:")
+        content = question.strip() if marker and "<answer>" in instructions else request
+        return Task("", (Message(role="user", content=content),), answers=self.answers)
 
 
-class TitledText(Record):
+class TitleAndText(Record):
     title: Label = ""
-    text: Text
+    text: Text = ""
 
     def passage(self) -> Passage:
         return Passage(self.title, self.text)
 
 
 class Contents(Record):
-    contents: Text
+    title: Label = ""
+    contents: Text = ""
 
     def passage(self) -> Passage:
-        title, newline, text = self.contents.partition("\n")
-        return Passage(title.strip('"'), text) if newline else Passage("", title)
+        heading, newline, text = self.contents.partition("\n")
+        if heading.startswith('"') and heading.endswith('"'):
+            heading = heading[1:-1]
+        has_heading = newline and self.title in ("", heading)
+        return Passage(heading, text.lstrip()) if has_heading else Passage(self.title, self.contents)

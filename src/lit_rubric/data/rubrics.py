@@ -1,17 +1,17 @@
-"""The schemas of tasks that are graded on a rubric."""
+"""The schemas of tasks that are graded on a rubric. A task with no id of its own gets one from the loader."""
 
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, AliasPath, BeforeValidator, Field
 
 from ..types import Criterion, Task
-from .fields import Answers, Chat, Label, Record, Text, Weight, as_messages
+from .fields import Answers, Chat, Flag, Label, Record, Text, Weight, as_messages
 
 
 class _OwnCriterion(Record):
     criterion: Text
     weight: Weight = Field(1.0, validation_alias=AliasChoices("weight", "points"))
-    protected: bool = False
+    protected: Flag = False
     category: Label = ""
 
     def build(self) -> Criterion:
@@ -19,35 +19,30 @@ class _OwnCriterion(Record):
 
 
 class _ListedCriterion(_OwnCriterion, extra="forbid"):
-    """A misspelt `weight` must not pass for the default."""
+    """Refuses unknown fields, or a misspelt `weight` would pass for the default."""
 
 
 def _as_criterion(value: Any) -> Any:
     return {"criterion": value} if isinstance(value, str) else value
 
 
-class Own(Record):
+class Own(Record, extra="allow"):
     id: Label = ""
     prompt: Chat
-    rubric: tuple[Annotated[_ListedCriterion, BeforeValidator(_as_criterion)], ...] = ()
+    rubric: list[Annotated[_ListedCriterion, BeforeValidator(_as_criterion)]] = Field(default_factory=list)
     answers: Answers = ()
 
     def task(self) -> Task:
         return Task(self.id, as_messages(self.prompt), tuple(item.build() for item in self.rubric), self.answers)
 
 
-class TableRow(_OwnCriterion):
-    """One criterion of a task. The loader joins the rows that share a prompt."""
-
+class TableRow(_OwnCriterion, extra="allow"):
     id: Label = ""
-    prompt: Chat
-
-    def task(self) -> Task:
-        return Task(self.id, as_messages(self.prompt), (self.build(),))
+    prompt: Chat = Field(default_factory=list)
 
 
 class _RubricHubCriterion(Record):
-    criterion: Text
+    criterion: Text = ""
     points: Weight
     verifier: str | None = Field(None, validation_alias=AliasPath("tags", "verifier"))
 
@@ -61,8 +56,14 @@ class RubricHub(Record):
         return Task("", as_messages(self.prompt), tuple(rubric))
 
 
-class _HealthBenchCriterion(_OwnCriterion):
+class _HealthBenchCriterion(Record):
+    criterion: Text
+    points: Weight
     tags: tuple[str, ...] = ()
+
+    @property
+    def axis(self) -> str:
+        return next((tag.removeprefix("axis:") for tag in self.tags if tag.startswith("axis:")), "")
 
 
 class HealthBench(Record):
@@ -71,7 +72,8 @@ class HealthBench(Record):
     rubrics: list[_HealthBenchCriterion]
 
     def task(self) -> Task:
-        return Task(self.prompt_id, as_messages(self.prompt), tuple(item.build() for item in self.rubrics))
+        rubric = (Criterion(item.criterion, item.points, category=item.axis) for item in self.rubrics)
+        return Task(self.prompt_id, as_messages(self.prompt), tuple(rubric))
 
 
 class _ResearchQACriterion(Record):
@@ -93,6 +95,8 @@ class _RaRCriterion(Record):
 
 
 class RaR(Record):
+    """Its `reference_answer` is a worked answer, which token F1 could not use."""
+
     question: Chat
     rubric: list[_RaRCriterion]
 

@@ -6,50 +6,54 @@ and 2023-11-26 into a timestamp.
 
 import csv
 import json
-from collections.abc import Callable, Collection, Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, require
 from . import hub
-from .fields import MAX_TEXT_CHARS, plain_name
+from .fields import plain_name
+from .schemas import Schemas
 
-MAX_LINE_CHARS = 10_000_000
+MAX_ROW_CHARS = 10_000_000
 BUILTIN = Path(__file__).parent / "builtin"
 
 Rows = Iterator[tuple[str, Any]]
-"""Each row after its place in the source, such as "line 3"."""
-HeaderTest = Callable[[Collection[str]], object]
+"""Each row after the words that locate it, such as "train.jsonl, line 3"."""
 
+_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
 _ENCODING = "utf-8-sig"
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_ROWS = 20
-_JSON = json.JSONDecoder(parse_float=str)  # an answer of 3.10 keeps its zero
+_JSON = json.JSONDecoder(parse_float=str, strict=False)  # an answer of 3.10 keeps its zero; a typed tab is fine
+_NOT_SPACE = re.compile(r"\S")
 
 
-def read_rows(source: str, is_header: HeaderTest) -> Rows:
-    """`is_header` tells a CSV file's column names from the title and notes above them."""
-    if split := hub.SPLIT.fullmatch(source):
-        yield from _numbered(hub.read_split(split))
+def read_rows(source: str, schemas: Schemas[Any]) -> Rows:
+    """`schemas` tells a CSV file's header from a title above it."""
+    if (split := hub.SPLIT.fullmatch(source)) and not split["name"].lower().endswith(_SUFFIXES):
+        yield from _numbered(hub.read_split(split), source)
         return
-    path = _locate(source)
     try:
+        path = _locate(source)
         match path.suffix.lower():
             case ".jsonl" | ".ndjson":
                 yield from _json_lines(path, source)
             case ".json":
-                yield from _numbered(_json_documents(path, source))
+                yield from _numbered(_json_documents(path, source), source)
             case ".parquet":
-                yield from _numbered(_parquet(path, source))
+                yield from _numbered(_parquet(path, source), source)
             case ".csv" | ".tsv":
-                yield from _csv(path, source, is_header)
+                yield from _csv(path, source, schemas)
             case _:
-                raise InputError(f"{source}: expected a .jsonl, .json, .parquet, .csv or .tsv file")
+                raise InputError(f"{source}: expected a file that ends in one of {', '.join(_SUFFIXES)}")
     except UnicodeDecodeError as error:
         raise InputError(f"{source}: not UTF-8 text; save it as UTF-8 (in Excel, 'CSV UTF-8')") from error
     except OSError as error:
-        raise InputError(f"{source}: cannot read it: {error.strerror or error}") from error
+        raise InputError(f"{source}: cannot read it: {error.strerror or ' '.join(str(error).split())}") from error
 
 
 def _locate(source: str) -> Path:
@@ -60,43 +64,41 @@ def _locate(source: str) -> Path:
         require(source in shipped, f"{source}: the built-in sets are {', '.join(shipped)}")
         return shipped[source]
     path = Path(source).expanduser()
-    require(
-        path.exists(),
-        f"{source}: no such file (a hub source is OWNER/NAME:split or hf://datasets/OWNER/NAME/file.parquet)",
-    )
+    hint = "a hub source is OWNER/NAME:split or hf://datasets/OWNER/NAME/FILE"
+    require(path.exists(), f"{source}: no such file ({hint})")
     return path
 
 
-def _numbered(rows: Iterable[Any]) -> Rows:
-    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+def _numbered(rows: Iterable[Any], source: str) -> Rows:
+    return ((f"{source}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
 def _json_lines(path: Path, source: str) -> Rows:
     with path.open(encoding=_ENCODING) as file:
-        for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARS + 1), ""), 1):
-            if len(line) > MAX_LINE_CHARS:
-                raise InputError(f"{source}, line {number}: over the limit of {MAX_LINE_CHARS:,} characters")
+        for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARS + 1), ""), 1):
+            if len(line) > MAX_ROW_CHARS:
+                raise InputError(f"{source}, line {number}: over the limit of {MAX_ROW_CHARS:,} characters")
             if line.isspace():
                 continue
             try:
-                yield f"line {number}", _JSON.decode(line)
+                yield f"{source}, line {number}", _JSON.decode(line.rstrip())
             except json.JSONDecodeError as error:
-                raise _not_json(source, number, error) from error
+                raise InputError(f"{_not_json(source, number, error)}; each line must be one whole object") from error
 
 
 def _json_documents(path: Path, source: str) -> Iterator[Any]:
-    """An array of rows, or rows one after another, which is how `datasets` and pandas write a .json file."""
+    """An array of rows, or rows one after another, which is how `datasets` writes a .json file."""
     text, end = path.read_text(encoding=_ENCODING), 0
-    while (start := json.decoder.WHITESPACE.match(text, end).end()) < len(text):  # type: ignore[attr-defined]
+    while start := _NOT_SPACE.search(text, end):
         try:
-            document, end = _JSON.raw_decode(text, start)
+            document, end = _JSON.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
-            raise _not_json(source, error.lineno, error) from error
+            raise InputError(_not_json(source, error.lineno, error)) from error
         yield from document if isinstance(document, list) else [document]
 
 
-def _not_json(source: str, line: int, error: json.JSONDecodeError) -> InputError:
-    return InputError(f"{source}, line {line}, column {error.colno}: not valid JSON: {error.msg}")
+def _not_json(source: str, line: int, error: json.JSONDecodeError) -> str:
+    return f"{source}, line {line}, column {error.colno}: not valid JSON ({error.msg})"
 
 
 def _parquet(path: Path, source: str) -> Iterator[dict[str, Any]]:
@@ -107,33 +109,44 @@ def _parquet(path: Path, source: str) -> Iterator[dict[str, Any]]:
             for batch in file.iter_batches(batch_size=256):
                 yield from batch.to_pylist()
     except pyarrow.ArrowException as error:
-        raise InputError(f"{source}: not a readable Parquet file: {error}") from error
+        raise InputError(f"{source}: not a readable Parquet file: {' '.join(str(error).split())}") from error
 
 
-def _csv(path: Path, source: str, is_header: HeaderTest) -> Rows:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_CHARS))
-    delimiter, header_row, names = _find_header(path, source, is_header)
+def _csv(path: Path, source: str, schemas: Schemas[Any]) -> Rows:
+    delimiter, header_number, names = _find_header(path, source, schemas)
+    repeated = sorted({name for name in names if name and names.count(name) > 1})
+    require(not repeated, f"{source}, row {header_number}: more than one column is named {', '.join(repeated)}")
+    for number, cells in _cells(path, source, delimiter, strict=True):
+        if number <= header_number or not cells:
+            continue
+        if len(cells) > len(names):
+            raise InputError(f"{source}, row {number}: more cells than columns; put text with {delimiter!r} in quotes")
+        if list(map(plain_name, cells)) != names:  # files joined end to end repeat the header
+            yield f"{source}, row {number}", dict(zip_longest(names, cells))
+
+
+def _find_header(path: Path, source: str, schemas: Schemas[Any]) -> tuple[str, int, list[str]]:
+    """The header is the first row that names a schema's columns, and the delimiter is the one that shows them."""
+    headers = [
+        (delimiter, number, names)
+        for delimiter in _DELIMITERS
+        for number, cells in islice(_cells(path, source, delimiter, strict=False), _HEADER_WITHIN_ROWS)
+        if schemas.find(names := list(map(plain_name, cells)))
+    ]
+    require(headers, f"{source}: none of the first {_HEADER_WITHIN_ROWS} rows is a header with {schemas.expected}")
+    return min(headers, key=lambda header: header[1])
+
+
+def _cells(path: Path, source: str, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    """Rows as a spreadsheet numbers them, without the empty cells at their ends."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     number = 0
     with path.open(encoding=_ENCODING) as file:
+        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=strict)
         try:
-            for number, cells in enumerate(
-                csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True), 1
-            ):
-                if number <= header_row or not "".join(cells).strip():
-                    continue
-                if "".join(cells[len(names) :]).strip():
-                    raise InputError(f"{source}, row {number}: more cells than columns; quote text with {delimiter!r}")
-                yield f"row {number}", dict(zip(names, cells + [""] * len(names), strict=False))
+            for number, cells in enumerate(reader, 1):
+                while cells and not cells[-1].strip():
+                    cells.pop()
+                yield number, cells
         except csv.Error as error:
-            raise InputError(f"{source}, row {number + 1}: not valid CSV: {error}") from error
-
-
-def _find_header(path: Path, source: str, is_header: HeaderTest) -> tuple[str, int, list[str]]:
-    for delimiter in _DELIMITERS:
-        with path.open(encoding=_ENCODING) as file:
-            reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
-            for number, cells in zip(range(1, _HEADER_WITHIN_ROWS + 1), reader, strict=False):
-                names = [plain_name(cell) for cell in cells]
-                if is_header(names):
-                    return delimiter, number, names
-    raise InputError(f"{source}: no header with known columns")
+            raise InputError(f"{source}, row {number + 1}: not valid CSV ({error}); check its quotes") from error
