@@ -28,7 +28,7 @@ from .wire import Call, Fault, Result
 PROBE: Message = {"role": "user", "content": "Reply with the word OK."}
 _LONGEST_WAIT = 60.0
 _WINDOW = 200
-"""The run stops when more than half of this many requests in a row get no usable reply."""
+"""The run stops when more than half of the last this many requests get no usable reply."""
 
 log = logging.getLogger(__name__)
 _jitter = random.Random()  # its own, so that retries leave the global generator alone
@@ -66,7 +66,7 @@ class LLM(LLMOptions):
         self._answered_at: float | None = None
         self._probe: asyncio.Task[None] | None = None
         self._given_up: deque[bool] = deque(maxlen=_WINDOW)
-        self._warned: set[Fault | None] = set()
+        self._warned: set[tuple[Fault | None, str]] = set()
 
     async def ask(self, messages: Sequence[Message], reply: type[Reply]) -> Reply | None:
         """The model's reply, or None if it gave no usable one. Raises `RunStopped` when no request can succeed."""
@@ -122,11 +122,11 @@ class LLM(LLMOptions):
             match result.fault:
                 case None | Fault.REFUSED:
                     return result
-                case Fault.SCHEMA if schema:
-                    self._warn_once(result, "Asking for the JSON in words")
-                    messages, schema = _spell_out(messages, reply), None
-                case Fault.SCHEMA | Fault.REJECTED:
+                case Fault.REJECTED if schema:  # providers refuse a large schema, and some do not say why
                     await self._until_available()
+                    self._warn_once(result, "Asking again with the schema in the prompt")
+                    messages, schema = _spell_out(messages, reply), None
+                case Fault.REJECTED:
                     return result
                 case Fault.THROTTLED:
                     await self._wait(result, next(waits), since=max(started, self._answered_at or 0))
@@ -193,8 +193,8 @@ class LLM(LLMOptions):
         raise RunStopped(f"{self.model}: the environment variable {self.api_key_env} is not set")
 
     def _warn_once(self, result: Result, consequence: str) -> None:
-        if result.fault not in self._warned:
-            self._warned.add(result.fault)
+        if (result.fault, consequence) not in self._warned:
+            self._warned.add((result.fault, consequence))
             log.warning("%s: %s. %s.", self.model, result.text, consequence)
 
 

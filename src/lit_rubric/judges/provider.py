@@ -21,8 +21,7 @@ _UNPAID = re.compile(r"insufficient_quota|credit balance|openai.*exceeded your c
 _BAD_KEY = re.compile(
     r"api[ _-]?key not valid|API_KEY_INVALID|missing .{0,20}api[ _-]?key|api_key .{0,30}must be set", re.I
 )
-_TOO_LONG = re.compile(r"context (length|window|size)|prompt is too long", re.I)
-_SCHEMA = re.compile(r"schema|grammar|response_format|output_format|too many states", re.I)
+_TOO_LONG = re.compile(r"context (length|window|size)|prompt is too long|request_too_large", re.I)
 
 
 async def complete(call: Call) -> Result:
@@ -98,8 +97,6 @@ def _diagnose(error: Exception) -> tuple[Fault, str]:
         return Fault.FATAL, "the model is unknown: name its provider too, as in openai/gpt-4o-mini"
     if status == 429:
         return Fault.THROTTLED, "rate-limited"
-    if status in (400, 422) and _SCHEMA.search(text):
-        return Fault.SCHEMA, "the reply's schema was rejected"
     if 400 <= status < 500 and status not in (408, 409):
         return Fault.REJECTED, "the request was rejected"
     return Fault.UNAVAILABLE, "the server failed or cannot be reached"

@@ -27,12 +27,10 @@ class Fault(Enum):
     """A server error, a time-out or no connection: wait, and try again."""
     THROTTLED = auto()
     """Wait for as long as it takes, while other calls get through."""
-    SCHEMA = auto()
-    """The provider will not enforce this schema: ask for it in words."""
     REFUSED = auto()
     """This request is too long or is filtered: give it up."""
     REJECTED = auto()
-    """Either this request or every request is invalid: find out which."""
+    """Every request is invalid, or this one, or just its schema: find out which."""
     FATAL = auto()
     """The key, the account or the model: stop."""
 

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+import traceback
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import IO, Any
@@ -64,9 +65,8 @@ class _Worker:
                 self.pending.pop(number).set_result(result)
         with _lock:
             _worker = None
-        with self.process:
-            for future in self.pending.values():
-                future.set_exception(RunStopped(f"litellm's process ended with exit code {self.process.wait()}"))
+        for future in self.pending.values():
+            future.set_exception(RunStopped(f"litellm's process ended with exit code {self.process.wait()}"))
 
 
 _worker: _Worker | None = None
@@ -92,11 +92,15 @@ async def _serve(replies: IO[bytes]) -> None:
     async def answer(number: int, function: str, argument: object) -> None:
         _write(replies, (number, await getattr(provider, function)(argument)))
 
-    async with asyncio.TaskGroup() as tasks:
-        with suppress(EOFError, pickle.UnpicklingError):
+    try:
+        async with asyncio.TaskGroup() as tasks:
             while True:
                 tasks.create_task(answer(*await asyncio.to_thread(pickle.load, sys.stdin.buffer)))
-        os._exit(0)
+    except* (EOFError, BrokenPipeError, pickle.UnpicklingError):
+        os._exit(0)  # the run is over
+    finally:
+        traceback.print_exc()
+        os._exit(1)  # an orderly exit would wait for the thread that reads
 
 
 if __name__ == "__main__":
