@@ -11,13 +11,15 @@ from ..types import Message
 
 MAX_TEXT_CHARS = 1_000_000
 MAX_WEIGHT = 1_000_000
+WEIGHT_NAMES = ("weight", "points")
+AMBIGUOUS_NUMBER = "the mark could set off decimals or thousands, so add a 0 after decimals or drop a thousands mark"
 
 
 def plain_name(name: str) -> str:
     return name.strip().lower()
 
 
-def is_blank(value: object) -> bool:
+def _is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
@@ -29,7 +31,7 @@ class Record(BaseModel):
     def _filled(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             raise ValueError("should be an object with named fields")
-        return {plain_name(name): value for name, value in fields.items() if not is_blank(value)}
+        return {plain_name(name): value for name, value in fields.items() if not _is_blank(value)}
 
 
 def _integer_as_text(value: Any) -> Any:
@@ -46,14 +48,14 @@ def _as_number(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     if re.fullmatch(r"\s*[-−+]?[1-9]\d{0,2},\d{3}\s*", value):
-        raise ValueError("the comma could mark decimals or thousands, so write the number without it")
+        raise ValueError(AMBIGUOUS_NUMBER)
     return value.replace(",", ".").replace("−", "-")
 
 
 def _as_answers(value: Any) -> Any:
     if isinstance(value, str) and re.fullmatch(r"""\s*\[\s*['"].*['"]\s*\]\s*""", value, re.DOTALL):
         raise ValueError("is a list saved as text; use JSONL or Parquet, which keep lists")
-    return [answer for answer in (value if isinstance(value, list) else [value]) if not is_blank(answer)]
+    return [answer for answer in (value if isinstance(value, list) else [value]) if not _is_blank(answer)]
 
 
 def _as_turns(value: Any) -> Any:

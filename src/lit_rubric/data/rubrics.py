@@ -5,12 +5,12 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, AliasPath, BeforeValidator, Field
 
 from ..types import Criterion, Task
-from .fields import Answers, Chat, Flag, Label, Record, Text, Weight, as_messages
+from .fields import WEIGHT_NAMES, Answers, Chat, Flag, Label, Record, Text, Weight, as_messages
 
 
 class _OwnCriterion(Record):
     criterion: Text
-    weight: Weight = Field(1.0, validation_alias=AliasChoices("weight", "points"))
+    weight: Weight = Field(1.0, validation_alias=AliasChoices(*WEIGHT_NAMES))
     protected: Flag = False
     category: Label = ""
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from ..errors import InputError, require
 from . import hub
-from .fields import plain_name
+from .fields import AMBIGUOUS_NUMBER, WEIGHT_NAMES, plain_name
 from .schemas import Schemas
 
 MAX_ROW_CHARS = 10_000_000
@@ -121,8 +121,19 @@ def _csv(path: Path, source: str, schemas: Schemas[Any]) -> Rows:
             continue
         if len(cells) > len(names):
             raise InputError(f"{source}, row {number}: more cells than columns; put text with {delimiter!r} in quotes")
-        if list(map(plain_name, cells)) != names:  # files joined end to end repeat the header
-            yield f"{source}, row {number}", dict(zip_longest(names, cells))
+        if list(map(plain_name, cells)) == names:  # files joined end to end repeat the header
+            continue
+        where, row = f"{source}, row {number}", dict(zip_longest(names, cells))
+        if delimiter == ";":
+            _refuse_thousands_point(row, where)
+        yield where, row
+
+
+def _refuse_thousands_point(row: dict[str, Any], where: str) -> None:
+    """Spreadsheets that save with semicolons write a thousand as 1.000."""
+    for name in WEIGHT_NAMES:
+        if re.fullmatch(r"[-−+]?[1-9]\d{0,2}\.\d{3}\s*", weight := row.get(name) or ""):
+            raise InputError(f"{where}, field {name}: {AMBIGUOUS_NUMBER}; got {weight!r}")
 
 
 def _find_header(path: Path, source: str, schemas: Schemas[Any]) -> tuple[str, int, list[str]]:
