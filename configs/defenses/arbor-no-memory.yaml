@@ -1,0 +1,7 @@
+# ARBOR's ablation: each group is rewarded by the rubrics induced from it, which are then discarded.
+trainer:
+  callbacks+:
+    - class_path: lit_rubric.callbacks.ArborBufferCallback
+      init_args:
+        llm: {model: openai/gpt-4o-mini}
+        mode: no-memory

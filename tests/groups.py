@@ -1,0 +1,43 @@
+"""Groups written out by hand, and one step of the defenses with no model or trainer."""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from lit_rubric.defense import Defenses
+from lit_rubric.reward import advantage, score
+from lit_rubric.types import Answer, Criterion, Episode, Group, Task
+
+INVALID = "invalid"
+
+
+def group(verdicts, transcripts=None, *, rubric=None, task="task", step=0):
+    """One row of verdicts, or one number, per episode. The transcript is the answer too, and `INVALID` is invalid."""
+    verdicts = np.array(verdicts, dtype=float).reshape(len(verdicts), -1)
+    rubric = rubric or [Criterion(f"criterion {i}") for i in range(verdicts.shape[1])]
+    posed = Task(task, ({"role": "user", "content": f"Solve {task}."},), tuple(rubric))
+    texts = transcripts or [f"episode {i}" for i in range(len(verdicts))]
+    episodes = [Episode((1,), (0.0,), (True,), 0.0, text, Answer(text, text != INVALID), False) for text in texts]
+    return Group(posed, (0,), tuple(episodes), verdicts, score(verdicts, posed.weights), step, seed=0)
+
+
+class Stepper:
+    """Plays the module's part, and keeps what the defenses last reported."""
+
+    def __init__(self, *defenses, run_dir=None):
+        self.defenses, self.run_dir = Defenses(defenses), run_dir
+        self.metrics, self.tables = {}, {}
+        self.report = self.metrics.update
+
+    def report_table(self, tag, header, rows):
+        self.tables[tag] = [dict(zip(header, row, strict=True)) for row in rows]
+
+    def score(self, *groups):
+        return self.defenses.score(groups, advantage)
+
+    def step(self, *groups):
+        scored = self.score(*groups)
+        outputs = {"scored": scored, "kept": self.defenses.keep(scored)}
+        for defense in self.defenses.active:
+            defense.on_train_batch_end(None, self, outputs, None, 0)
+        return SimpleNamespace(**outputs)
