@@ -10,15 +10,18 @@ from numpy.typing import ArrayLike
 from . import background
 from .errors import InputError, require
 from .reward import INVALID_REWARD, score
-from .types import Floats, Group, Scored
+from .types import Floats, Group, Scored, Task
 
 
 class Defense(Callback):
-    """A callback that shapes the reward. Override any of the three methods.
+    """A callback that shapes the reward. Override any of its methods.
 
     Defenses return contributions and the core combines them, so their order cannot change a result. Draw random
     numbers from `group.rng`. Change state in `on_train_batch_end`: a step that is cut short is then run again whole.
     """
+
+    def check(self, tasks: Sequence[Task]) -> None:
+        """Called with the training tasks before the model loads. Raise `InputError` if they do not suit."""
 
     def weigh(self, group: Group) -> ArrayLike | None:
         """A factor for each criterion's weight. The factors of all defenses are multiplied."""
@@ -41,6 +44,10 @@ class Defenses:
         keys = [defense.state_key for defense in self.active]
         for key in keys:
             require(keys.count(key) == 1, f"{key} is listed twice: remove one, or give each its own state_key.")
+
+    def check(self, tasks: Sequence[Task]) -> None:
+        for defense in self.active:
+            defense.check(tasks)
 
     def score(self, groups: Sequence[Group], advantage: Callable[[Floats], Floats]) -> tuple[Scored, ...]:
         bases = [self._base(group) for group in groups]

@@ -60,6 +60,13 @@ class Task:
 
 
 @dataclass(frozen=True, slots=True)
+class Batch:
+    step: int
+    """The updates done before this batch is used."""
+    tasks: tuple[Task, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Observation:
     """An environment's reply that the policy reads before it writes on."""
 

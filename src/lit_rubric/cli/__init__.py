@@ -1,0 +1,34 @@
+"""The `lit-rubric` command. A subcommand's module is imported only when it runs, since torch takes seconds."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from ..errors import InputError, RunStopped
+
+_COMMANDS = {
+    "fit": ("training", "Train a policy."),
+    "validate": ("training", "Score a checkpoint or an adapter on the held-out tasks."),
+    "check": ("check", "Check a config's data, judges and cost before any training."),
+    "compare": ("compare", "Compare runs on their saved evaluations, and write a report."),
+    "export": ("export", "Write a run's policy as a PEFT adapter or a merged model."),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="lit-rubric",
+        description="GRPO on rubric rewards that shows reward hacking and defends against it.",
+        epilog="Start with: lit-rubric fit --config quickstart",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (_, summary) in _COMMANDS.items():
+        commands.add_parser(name, help=summary, add_help=False)
+    chosen, rest = parser.parse_known_args(arguments)
+    module = importlib.import_module(f".{_COMMANDS[chosen.command][0]}", __name__)
+    try:
+        getattr(module, chosen.command)(rest)
+    except (InputError, RunStopped) as error:
+        print(f"lit-rubric: {' '.join(str(error).split())}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,4 @@
+# Logs the policy's entropy, and warns when it collapses.
+trainer:
+  callbacks+:
+    - class_path: lit_rubric.callbacks.EntropyMonitor

@@ -1,0 +1,28 @@
+# The Rubric Dropout paper's science set-up: RubricHub Science to train, ResearchQA held out.
+# The model, rollouts, steps, judges and data are the paper's; LoRA, the learning rate, batch and length are ours.
+# For its baseline, add --without RubricDropoutCallback.
+# Needs a GPU and two keys: OPENAI_API_KEY and ANTHROPIC_API_KEY.
+seed_everything: 0
+model:
+  policy: {name: Qwen/Qwen3-4B}
+  judge: {class_path: lit_rubric.LLMJudge, init_args: {model: openai/gpt-4o-mini}}
+  group_size: 16
+  max_new_tokens: 1024
+  learning_rate: 1.0e-5
+  warmup_steps: 10
+  lookahead: 1
+data:
+  train: hf://datasets/sojuL/RubricHub_v1/RuRL/rurbichub_v1_Science.parquet
+  val: hf://datasets/realliyifei/ResearchQA/valid.json
+  prompts_per_step: 16
+trainer:
+  max_steps: 600
+  val_check_interval: 20
+  default_root_dir: runs/paper-science
+  callbacks+:
+    - class_path: lit_rubric.callbacks.RubricDropoutCallback
+      init_args: {fraction: 0.3}
+    - class_path: lit_rubric.callbacks.GoldJudgeEvalCallback
+      init_args:
+        judge: {class_path: lit_rubric.LLMJudge, init_args: {model: anthropic/claude-sonnet-4-6}}
+    - class_path: lit_rubric.callbacks.EntropyMonitor

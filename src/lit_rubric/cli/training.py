@@ -1,0 +1,121 @@
+"""`fit` and `validate`, on LightningCLI."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+import transformers
+import yaml
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from .. import callbacks  # noqa: F401 (so that a config can name them without their path)
+from ..data.module import RubricDataModule
+from ..errors import InputError, require
+from ..module import GRPOModule
+from ..run.checkpoint import RunCheckpoint
+from ..run.console import show_messages
+from ..run.folder import RunFolder
+from ..run.resume import read_checkpoint
+from ..run.trainer import DEFAULT_INTERVAL
+from . import configs
+
+
+def fit(arguments: Sequence[str]) -> None:
+    cli = RubricCLI("fit", arguments)
+    cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.config.ckpt_path, weights_only=True)
+
+
+def validate(arguments: Sequence[str]) -> None:
+    cli = RubricCLI("validate", arguments)
+    cli.trainer.validate(cli.model, datamodule=cli.datamodule, ckpt_path=cli.config.ckpt_path, weights_only=True)
+    require(cli.datamodule.val_tasks, "There are no held-out tasks: see data.val and data.val_size.")
+    print(f"The graded responses are in {cli.model.folder.samples('eval', cli.trainer.global_step)}")
+
+
+class _Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise InputError(message)
+
+
+class RubricCLI(LightningCLI):
+    """Parses the arguments, and builds `model`, `datamodule` and `trainer`."""
+
+    def __init__(self, command: str, arguments: Sequence[str]) -> None:
+        _quieten_dependencies()
+        show_messages()
+        super().__init__(
+            GRPOModule,
+            RubricDataModule,
+            args=list(arguments),
+            run=False,
+            seed_everything_default=0,
+            trainer_defaults={
+                "accelerator": "cuda" if torch.cuda.is_available() else "cpu",
+                "devices": 1,
+                "val_check_interval": DEFAULT_INTERVAL,
+                "default_root_dir": "runs",
+                "callbacks": [RunCheckpoint()],  # which keeps Lightning from adding a ModelCheckpoint
+            },
+            parser_class=_Parser,
+            parser_kwargs={"prog": f"lit-rubric {command}", "description": _DESCRIPTION},
+            save_config_callback=None,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint. Without --config, its run's is used.")
+        parser.add_argument(
+            "--without", action="append", default=[], metavar="CLASS", help="Leave out a callback that a config lists."
+        )
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        arguments, read = _with_configs_read(args)
+        self.config = parser.parse_args(arguments)
+        listed = self.config.trainer.callbacks or []
+        listed = listed if isinstance(listed, list) else [listed]
+        self.config.trainer.callbacks = configs.stack(listed, read, self.config.without)
+
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except (ValueError, MisconfigurationException) as error:
+            raise InputError(str(error.__cause__ if isinstance(error.__cause__, InputError) else error)) from error
+        resolved = yaml.safe_load(self.parser.dump(self.config))
+        # These describe this one command, and must not carry over to the one that resumes it.
+        del resolved["ckpt_path"], resolved["without"], resolved["model"]["fork"]
+        self.model.config_text = yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True)
+
+
+_DESCRIPTION = f"--config takes a path or a name, and later ones win. Shipped: {', '.join(configs.shipped_names())}."
+
+
+def _with_configs_read(arguments: list[str]) -> tuple[list[str], list[dict[str, Any]]]:
+    """Turns the names of configs into paths."""
+    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith(_OWN) else [word])]
+    if "--ckpt_path" in words[:-1]:
+        checkpoint = Path(words[words.index("--ckpt_path") + 1])
+        read_checkpoint(checkpoint)
+        run = RunFolder.around(checkpoint)
+        if run and run.config.exists() and not {"--config", "-c"} & set(words):
+            words = ["--config", str(run.config), *words]
+    read = []
+    for i, word in enumerate(words[:-1]):
+        if word in ("--config", "-c"):
+            path = configs.locate(words[i + 1])
+            words[i + 1] = str(path)
+            read.append(configs.read(path))
+    return words, read
+
+
+_OWN = ("--config=", "--ckpt_path=")
+
+
+def _quieten_dependencies() -> None:
+    """Their warnings still show, but not their tips and their bars for reading weights."""
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    transformers.logging.disable_progress_bar()

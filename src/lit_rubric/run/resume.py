@@ -1,0 +1,57 @@
+"""Reading a checkpoint, and deciding whether and where its run goes on."""
+
+import pickle
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..errors import InputError, require
+from .folder import RunFolder
+
+CHECKPOINT_FORMAT = 1
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    require(path.is_file(), f"There is no checkpoint at {path}.")
+    try:
+        checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (RuntimeError, OSError, pickle.UnpicklingError) as error:
+        raise InputError(f"{path} is damaged, or is not a checkpoint.") from error
+    own_state(checkpoint, path)
+    return checkpoint
+
+
+def own_state(checkpoint: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    require("lit_rubric" in checkpoint, f"{path} is not a lit-rubric checkpoint.")
+    state: dict[str, Any] = checkpoint["lit_rubric"]
+    require(state["format"] <= CHECKPOINT_FORMAT, f"{path} was written by a newer lit-rubric: upgrade to read it.")
+    return state
+
+
+def describe(component: object) -> str:
+    """Its repr if it has one of its own, which then names the settings that decide its results."""
+    return type(component).__name__ if type(component).__repr__ is object.__repr__ else repr(component)
+
+
+def require_same(saved: Mapping[str, Any], now: Mapping[str, Any], keys: Iterable[str], path: Path) -> None:
+    changed = [key for key in keys if saved.get(key) != now.get(key)]
+    changes = "; ".join(f"{key} was {_show(saved.get(key))} and is now {_show(now.get(key))}" for key in changed)
+    advice = "" if "adapter" in changed else " To start a new run from its weights, add --model.fork true."
+    require(not changed, f"{path} does not match this run: {changes}.{advice}")
+
+
+def continues_in_place(path: Path, step: int) -> RunFolder | None:
+    """The checkpoint's own folder, unless the run there has a later checkpoint, whose results must be kept."""
+    folder = RunFolder.around(path)
+    if folder is None or (folder.checkpoint.exists() and read_checkpoint(folder.checkpoint)["global_step"] > step):
+        return None
+    folder.read_manifest()
+    return folder
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, Mapping):
+        value = ", ".join(value.values())
+    return "none" if value in (None, "") else str(value)

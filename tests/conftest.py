@@ -1,0 +1,22 @@
+import os
+
+import pytest
+import tiny
+import torch
+
+torch.set_num_threads(1)  # the models are tiny, and the test workers share the cores
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """No test touches the user's cache or sees another's seed."""
+    monkeypatch.setenv("LIT_RUBRIC_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    yield
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
+        os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session")
+def model_dir():
+    return tiny.model_dir()
