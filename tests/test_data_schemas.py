@@ -140,8 +140,8 @@ def test_what_is_left_out_is_counted_in_one_line(write, caplog):
 
 
 def test_an_unanswerable_twin_is_left_out(write):
-    (task,) = load_tasks(write(musique(answerable=False), musique(answerable=True)))
-    assert (task.id, task.answers) == ("2hop", ("Ann Lee", "Lee"))
+    (task,) = load_tasks(write(musique(answerable=True), musique(answerable=False) | {"paragraphs": []}))
+    assert (task.id, len(task.passages)) == ("2hop", 2)
 
 
 def test_ids_are_unique_and_do_not_depend_on_order(write):
