@@ -84,7 +84,7 @@ class RubricCLI(LightningCLI):
             super().instantiate_classes()
         except (ValueError, MisconfigurationException) as error:
             raise InputError(str(error.__cause__ if isinstance(error.__cause__, InputError) else error)) from error
-        resolved = yaml.safe_load(self.parser.dump(self.config))
+        resolved = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
         # These describe this one command, and must not carry over to the one that resumes it.
         del resolved["ckpt_path"], resolved["without"], resolved["model"]["fork"]
         self.model.config_text = yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True)
