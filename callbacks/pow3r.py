@@ -1,5 +1,6 @@
 """POW3R (arXiv 2605.20164): more weight for the criteria on which a prompt's rollouts disagree."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,12 @@ class Pow3rCallback(Defense):
     def __repr__(self) -> str:
         settings = f"strength={self.strength}, rate={self.rate}, low={self.low}, high={self.high}"
         return f"{type(self).__name__}({settings}, min_graded={self.min_graded})"
+
+    def check(self, tasks: Sequence[Task]) -> None:
+        require(
+            any(np.count_nonzero(task.weights) > 1 for task in tasks),
+            "Pow3rCallback has nothing to reweigh: no task has two criteria. Remove the callback.",
+        )
 
     def weigh(self, group: Group) -> Floats:
         """α, scaled so that every category has the same total weight."""

@@ -253,10 +253,9 @@ def test_the_memory_file_and_the_checkpoint_start_another_run(arbor, tmp_path):
 
     state = first.state_dict()
     assert json.loads(json.dumps(state)) == state
-    resumed, forked = arbor()[0], arbor(mode="fixed", rubrics=["Always plan"])[0]
+    resumed, _ = arbor()
     resumed.load_state_dict(state)
-    forked.load_state_dict(state)
-    assert resumed.memory == first.memory and forked.memory.texts == ("Always plan",)
+    assert resumed.memory == first.memory
 
 
 def test_repr_names_what_determines_the_results():

@@ -86,6 +86,13 @@ def test_pow3r_state_is_plain_and_changes_only_when_a_step_ends():
     np.testing.assert_array_equal(resumed.weigh(group([[1, 0], [0, 0]])), [1, 1])
 
 
+def test_pow3r_refuses_tasks_with_nothing_to_reweigh():
+    short_answer, rubric = group([1, 0]).task, group(VERDICTS).task
+    Pow3rCallback().check([short_answer, rubric])
+    with pytest.raises(InputError, match="nothing to reweigh"):
+        Pow3rCallback().check([short_answer])
+
+
 class Rescue(Defense):
     async def bonus(self, groups):
         return [[0.1, 0] if one.task.id == "rescued" else [0, 0] for one in groups]

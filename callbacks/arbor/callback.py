@@ -1,8 +1,6 @@
 """One step of ARBOR: ask the LLM everything at once, then apply its answers to the memory in a fixed order."""
 
 import asyncio
-import hashlib
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +13,7 @@ import numpy as np
 from lit_rubric import background
 from lit_rubric.defense import Defense
 from lit_rubric.errors import require
+from lit_rubric.judges.cache import digest
 from lit_rubric.judges.client import LLM
 from lit_rubric.judges.encoders import EMBEDDER, load_embedder
 from lit_rubric.types import Floats, Group
@@ -74,16 +73,21 @@ class ArborBufferCallback(Defense):
             mode != "online" or len(texts) <= rules.capacity,
             f"ARBOR starts with {len(texts)} rubrics, but rules.capacity is {rules.capacity}.",
         )
-        self._origin = f"mode={mode}"
-        if texts:
-            self._origin += f", rubrics={len(texts)}#{hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:8]}"
+        self._start = f"{len(texts)}#{digest(texts)[:8]}" if texts else None
 
     def __repr__(self) -> str:
-        settings = {"params": self.llm.params or None, "induce_from": self.induce_from, "min_outcome": self.min_outcome}
-        changed = [f"{name}={value}" for name, value in settings.items() if value is not None]
-        changed += [repr(self.rules)] * (self.rules != MemoryRules())
-        changed += [f"embedder={self.embedder}"] * (self.embedder != EMBEDDER)
-        return f"{type(self).__name__}({', '.join([self.llm.model, f'weight={self.weight}', self._origin, *changed])})"
+        settings = {
+            "weight": f"{self.weight:g}",
+            "mode": self.mode,
+            "rubrics": self._start,
+            "params": dict(sorted(self.llm.params.items())) or None,
+            "rules": None if self.rules == MemoryRules() else self.rules,
+            "induce_from": self.induce_from,
+            "min_outcome": self.min_outcome,
+            "embedder": None if self.embedder == EMBEDDER else self.embedder,
+        }
+        shown = ", ".join(f"{name}={value}" for name, value in settings.items() if value is not None)
+        return f"{type(self).__name__}({self.llm.model}, {shown})"
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
@@ -107,12 +111,10 @@ class ArborBufferCallback(Defense):
             storage.write(self.memory, pl_module.run_dir / MEMORY_FILE)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"origin": self._origin, "saved": storage.dump(self.memory)}
+        return storage.dump(self.memory)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # A fork that names another mode or other starting rubrics gets those, and not the checkpoint's.
-        if state_dict["origin"] == self._origin:
-            self.memory = self._next_memory = storage.parse(state_dict["saved"], "The checkpoint's memory")
+        self.memory = self._next_memory = storage.parse(state_dict, "The checkpoint's memory")
 
     async def _online(self, groups: Sequence[Group]) -> _Step:
         memory, rules = self.memory, self.rules

@@ -15,7 +15,7 @@ from lit_rubric.types import Floats
 from .scoring import Evidence, Trial
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class MemoryRules:
     """When a rubric enters and leaves ARBOR's memory.
 
