@@ -36,7 +36,7 @@ def refuse(*args):
 def test_ranking_is_bm25_with_ties_in_corpus_order_from_any_thread(tmp_path):
     rng = np.random.default_rng(0)
     texts = [[f"w{word}" for word in rng.integers(30, size=rng.integers(3, 12))] for _ in range(200)]
-    passages = [Passage(f"t{number}", " ".join(words)) for number, words in enumerate(texts)]
+    passages = [Passage(f"t{number:03}", " ".join(words)) for number, words in enumerate(texts)]
     mean_length = np.mean([len(words) + 1 for words in texts])
 
     def expected(word):
@@ -75,7 +75,7 @@ def test_the_index_is_reused_until_the_passages_or_the_format_change(tmp_path, m
     over([APOLLO_8, KRAKOW], tmp_path)
     with monkeypatch.context() as patch:
         patch.setattr(bm25, "_build", refuse)
-        assert over([APOLLO_8, KRAKOW], tmp_path).search("city", 3) == [KRAKOW]
+        assert over([KRAKOW, APOLLO_8, KRAKOW], tmp_path).search("city", 3) == [KRAKOW]
     assert over([APOLLO_8, Passage("Kraków", "A town.")], tmp_path).search("city", 3) == []
     monkeypatch.setattr(bm25, "_FORMAT", bm25._FORMAT + 1)
     over([APOLLO_8, KRAKOW], tmp_path)
@@ -84,7 +84,7 @@ def test_the_index_is_reused_until_the_passages_or_the_format_change(tmp_path, m
 
 def test_a_corpus_file_is_known_by_its_content_and_parsed_once(tmp_path, monkeypatch):
     path = tmp_path / "corpus.jsonl"
-    path.write_text(json.dumps({"id": "0", "contents": '"Kraków"\nA city on the Vistula.'}))
+    path.write_text(2 * (json.dumps({"id": "0", "contents": '"Kraków"\nA city on the Vistula.'}) + "\n"))
     assert over_file(path).search("apollo city", 3) == [KRAKOW]
 
     before = path.stat()

@@ -1,5 +1,6 @@
 """Whole training steps in multi-turn environments, on tiny models for which each action is one token."""
 
+import json
 import re
 import string
 from itertools import groupby
@@ -12,6 +13,7 @@ from lightning.pytorch import Callback
 from retrieve_server import found, retrieve_server
 
 from lit_rubric import RunStopped, SearchEnv, ServerRetriever, Task
+from lit_rubric.cli import main
 
 SEARCHES = tuple(f"<search>query {number}</search>" for number in range(12))
 ANSWERS = tuple(f"<answer>{name}</answer>" for name in ("Ada Lovelace", "Ada", "Byron", "Babbage", "Turing", "Boole"))
@@ -23,10 +25,13 @@ class Recorder(Callback):
         (self.scored,) = outputs["scored"]
 
 
+def model_for(actions):
+    return tiny.model_dir(words=(*actions, "<think>"), alphabet=string.printable)
+
+
 def train(root, env, actions, answer, **settings):
     """One step on one task. Gives the module, and its rollouts with their rewards."""
-    name = tiny.model_dir(words=(*actions, "<think>"), alphabet=string.printable)
-    model = tiny.module({"name": name}, env=env, judge=None, group_size=24, **settings)
+    model = tiny.module({"name": model_for(actions)}, env=env, judge=None, group_size=24, **settings)
     tasks = [Task(name, ({"role": "user", "content": name},), answers=(answer,)) for name in ("train", "val")]
     recorder = Recorder()
     tiny.fit(root, [recorder], 1, model=model, datamodule=tiny.data(train=tasks[:1], val=tasks[1:], prompts_per_step=1))
@@ -69,6 +74,24 @@ def test_a_server_that_fails_mid_run_stops_it(tmp_path):
         pytest.raises(RunStopped, match="HTTP 500"),
     ):
         train(tmp_path, search_env(url), SEARCHES + ANSWERS, "Ada", max_new_tokens=300)
+
+
+def test_the_recipe_runs_on_a_corpus_file(tmp_path):
+    corpus, questions, overlay = tmp_path / "corpus.jsonl", tmp_path / "questions.jsonl", tmp_path / "overlay.yaml"
+    corpus.write_text(json.dumps({"title": "Query", "text": "Ask Ada."}))
+    questions.write_text(json.dumps({"question": "Who?", "answer": "Ada"}))
+    retriever = {"class_path": "lit_rubric.BM25Retriever", "init_args": {"corpus": str(corpus)}}
+    model = {
+        "policy": {"name": model_for(SEARCHES + ANSWERS), "dtype": "float32"},
+        "env": {"init_args": {"retriever": retriever}},
+        "max_new_tokens": 150,
+    }
+    data = {"train": str(questions), "val": None, "val_size": 0, "prompts_per_step": 1}
+    trainer = {"accelerator": "cpu", "max_steps": 1, "default_root_dir": str(tmp_path / "runs")}
+    overlay.write_text(json.dumps({"model": model, "data": data, "trainer": trainer}))
+    main(["fit", "--config", "qwen3-search", "--config", str(overlay)])
+    (samples,) = tmp_path.glob("runs/*/train/*.jsonl")
+    assert "Doc 1 (Title: Query) Ask Ada." in samples.read_text()
 
 
 def test_the_environment_in_the_docs_trains(tmp_path):

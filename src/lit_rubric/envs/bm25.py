@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -66,14 +66,13 @@ class BM25Retriever(Retriever):
         best = rows[np.argsort(-scores[rows], kind="stable")[:top_k]]
         return [Passage(self._table["title"][row].as_py(), self._table["text"][row].as_py()) for row in best]
 
-    def _passages(self, tasks: Sequence[Task]) -> Iterator[Passage]:
+    def _passages(self, tasks: Sequence[Task]) -> Iterable[Passage]:
         if self.corpus:
             return load_passages(self.corpus)
-        require(
-            any(task.passages for task in tasks),
-            "These tasks bring no passages to search: give BM25Retriever a `corpus`, or use a ServerRetriever",
-        )
-        return (passage for task in tasks for passage in task.passages)
+        brought = {passage for task in tasks for passage in task.passages}
+        require(brought, "These tasks bring no passages: give BM25Retriever a `corpus`, or use a ServerRetriever")
+        # In an order of their own, so that another held-out split gets the same index and the same results.
+        return sorted(brought, key=lambda passage: (passage.title, passage.text))
 
 
 def _file_digest(path: Path) -> str:
