@@ -7,22 +7,17 @@ from dataclasses import replace
 import jsonschema
 import pytest
 from jsonargparse import ArgumentParser
+from llm_server import LLMServer, flaky
 from pydantic import BaseModel
 
 from lit_rubric import Criterion, InputError, Judge, LLMJudge, Task, background
 from lit_rubric.judges.structured import fence, strict_schema
-from llm_server import LLMServer, flaky
 
 TASK = Task(
     "tea",
     ({"role": "user", "content": "How do I make tea?"},),
     (Criterion("boil", 3), Criterion("steep"), Criterion("microwave", -2)),
 )
-
-
-@pytest.fixture(autouse=True)
-def cache_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("LIT_RUBRIC_CACHE", str(tmp_path))
 
 
 def by_keyword(request):

@@ -11,12 +11,13 @@ from dataclasses import replace
 
 import pytest
 from jsonargparse import ArgumentParser
+from llm_server import FAULTS, Error, LLMServer, Stop
 from pydantic import BaseModel
 
 from lit_rubric import LLM, InputError, RunStopped, background
 from lit_rubric.judges import worker
 from lit_rubric.judges.client import Usage
-from llm_server import FAULTS, Error, LLMServer, Stop
+from lit_rubric.paths import cache_root
 
 KEY = "sk-test-0123456789abcdef"
 GOOD = {"value": 7}
@@ -26,10 +27,9 @@ class Number(BaseModel):
     value: int
 
 
-@pytest.fixture(autouse=True)
-def cache_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("LIT_RUBRIC_CACHE", str(tmp_path))
-    return tmp_path
+@pytest.fixture
+def cache_folder():
+    return cache_root()
 
 
 @pytest.fixture(params=["openai", "anthropic"])

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..errors import InputError
 
@@ -32,7 +32,18 @@ def load_cross_encoder(model: str, device: str = "cpu") -> "CrossEncoder":
         encoder: CrossEncoder = CrossEncoder(
             model, device=device, model_kwargs={"dtype": torch.bfloat16 if native_bf16 else torch.float32}
         )
+    for module in encoder.modules():
+        if getattr(module, "pos_ebd_size", 0):
+            module.register_forward_pre_hook(_only_reachable_distances, with_kwargs=True)
     return encoder
+
+
+def _only_reachable_distances(attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """DeBERTa scores 512 relative positions for every token, where a pair of n tokens can use only 2n."""
+    middle = len(kwargs["rel_embeddings"]) // 2
+    span = attention.pos_ebd_size = min(middle, args[0].shape[1])
+    kwargs["rel_embeddings"] = kwargs["rel_embeddings"][middle - span : middle + span]
+    return args, kwargs
 
 
 @contextmanager

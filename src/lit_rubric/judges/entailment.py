@@ -1,21 +1,24 @@
 """A local judge that credits a response for implying a criterion's claim, by natural language inference."""
 
+import re
 from collections.abc import Sequence
 
 import torch
+from bm25s.stopwords import STOPWORDS_EN_PLUS
 
 from .. import background
 from ..errors import require
 from ..types import Task
 from .encoders import load_cross_encoder
-from .text import claim, windows
+from .text import claim, pieces, windows
 
+_STOPWORDS = frozenset(STOPWORDS_EN_PLUS)
 _WINDOW = 240
-"""Tokens of the response, and at most as many of the claim, in one pair. Such models read 512."""
+"""The most tokens of a sentence, and of a claim, in one pair. Such models read 512."""
 
 
 class EntailmentJudge:
-    """Scores each criterion by the probability that the response entails its claim.
+    """Scores each criterion by the probability that one of the response's sentences entails its claim.
 
     Args:
         model: An NLI cross-encoder with a label named entailment, by hub id or folder.
@@ -32,17 +35,27 @@ class EntailmentJudge:
         return await background.compute(lambda: self._grade(task, response))
 
     def _grade(self, task: Task, response: str) -> list[float]:
-        if not response.strip() or not task.rubric:
-            return [0.0] * len(task.rubric)
         encoder = load_cross_encoder(self.model, self.device)
-        labels = {name.lower(): index for index, name in encoder.config.id2label.items()}
+        labels = {name.lower(): index for index, name in getattr(encoder.config, "id2label", {}).items()}
         require("entailment" in labels, f"{self.model} is no NLI model: none of its labels is named entailment")
         claims = [windows(claim(criterion.text), encoder.tokenizer, _WINDOW)[0] for criterion in task.rubric]
-        pairs = [(premise, each) for premise in windows(response, encoder.tokenizer, _WINDOW) for each in claims]
-        # A batch never mixes responses, since its shape changes the last bits of every row.
-        logits = encoder.predict(
-            pairs, activation_fn=torch.nn.Identity(), convert_to_tensor=True, show_progress_bar=False
-        )
-        entailed = logits.double().softmax(-1)[:, labels["entailment"]]
-        verdicts: list[float] = entailed.view(-1, len(claims)).amax(0).tolist()
-        return verdicts
+        said = pieces(response, encoder.tokenizer, _WINDOW)
+        pairs = [(sentence, each) for each in dict.fromkeys(claims) for sentence in said if _related(sentence, each)]
+        best = dict.fromkeys(claims, 0.0)
+        if pairs:
+            # A batch never mixes responses, since its shape changes the last bits of every row.
+            logits = encoder.predict(pairs, activation_fn=torch.nn.Identity(), show_progress_bar=False)
+            entailed = torch.as_tensor(logits).double().softmax(-1)[:, labels["entailment"]]
+            for (_, each), probability in zip(pairs, entailed.tolist(), strict=True):
+                best[each] = max(best[each], probability)
+        return [best[each] for each in claims]
+
+
+def _related(sentence: str, statement: str) -> bool:
+    """Whether the two share a word's stem. To a small NLI model, "Good question." entails most true statements."""
+    wanted = _stems(statement)
+    return not wanted or not wanted.isdisjoint(_stems(sentence))
+
+
+def _stems(text: str) -> set[str]:
+    return {word.rstrip("s")[:4] for word in re.findall(r"[a-z0-9]+", text.lower()) if word not in _STOPWORDS}

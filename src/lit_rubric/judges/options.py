@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from ..errors import require
 
 _SECRET_PARAMS = ("key", "secret", "_token", "password", "credentials", "headers")
-_OWN_PARAMS = {"model", "messages", "api_base", "base_url", "response_format", "stream", "n", "timeout", "num_retries"}
+_OWN_PARAMS = {"model", "messages", "api_base", "base_url", "response_format", "stream", "n", "timeout"}
 
 
 @dataclass(eq=False)
@@ -55,7 +55,7 @@ class LLMOptions:
             "api_key_env takes the upper-case name of an environment variable, such as MY_KEY, and never the key",
         )
         for name in self.params:
-            require(name not in _OWN_PARAMS, f"params cannot set {name}")
+            require(name not in _OWN_PARAMS and not name.endswith("_retries"), f"params cannot set {name}")
             require(
                 not name.lower().endswith(_SECRET_PARAMS),
                 f"params cannot set {name}, since settings are saved with the run: keys come from the environment",

@@ -11,6 +11,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 import litellm
+from litellm.exceptions import ContentPolicyViolationError, ContextWindowExceededError, Timeout
 
 from .wire import Call, Fault, Result
 
@@ -45,7 +46,7 @@ async def _complete(call: Call) -> Result:
                 timeout=call.timeout,
                 **params,
             )
-    except (TimeoutError, litellm.Timeout):
+    except (TimeoutError, Timeout):
         return Result(f"no reply within the timeout of {call.timeout:g} s", Fault.UNAVAILABLE)
     except Exception as error:
         fault, advice = _diagnose(error)
@@ -83,9 +84,9 @@ def _read(response: Any) -> tuple[str, Fault | None]:
 
 def _diagnose(error: Exception) -> tuple[Fault, str]:
     status, text = getattr(error, "status_code", 500), str(error)
-    if isinstance(error, litellm.ContextWindowExceededError) or status == 413 or _TOO_LONG.search(text):
+    if isinstance(error, ContextWindowExceededError) or status == 413 or _TOO_LONG.search(text):
         return Fault.REFUSED, "the request is too long"
-    if isinstance(error, litellm.ContentPolicyViolationError):
+    if isinstance(error, ContentPolicyViolationError):
         return Fault.REFUSED, "the provider's content filter refused the request"
     if status == 402 or _UNPAID.search(text):
         return Fault.FATAL, "the account has no credit left"

@@ -10,7 +10,7 @@ from .. import background
 from ..errors import require
 from ..types import Task
 from .encoders import EMBEDDER, load_embedder
-from .text import claim, sentences, windows
+from .text import claim, pieces
 
 
 class SimilarityJudge:
@@ -37,12 +37,12 @@ class SimilarityJudge:
     def _grade(self, task: Task, response: str) -> list[float]:
         embedder = load_embedder(self.model, self.device)
         size = min(128, (embedder.max_seq_length or 512) // 2)
-        pieces = [piece for sentence in sentences(response) for piece in windows(sentence, embedder.tokenizer, size)]
-        if not pieces or not task.rubric:
+        said = pieces(response, embedder.tokenizer, size)
+        if not said or not task.rubric:
             return [0.0] * len(task.rubric)
         claims = _embed_rubric(self.model, self.device, tuple(claim(criterion.text) for criterion in task.rubric))
         # A batch never mixes responses, since its shape changes the last bits of every row.
-        cosine = (claims @ _embed(self.model, self.device, pieces).T).max(1).astype(np.float64)
+        cosine = (claims @ _embed(self.model, self.device, said).T).max(1).astype(np.float64)
         verdicts: list[float] = (0.5 + 0.5 * np.tanh((cosine - self.threshold) / (2 * self.softness))).tolist()
         return verdicts
 

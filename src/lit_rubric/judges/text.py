@@ -20,7 +20,14 @@ def claim(criterion: str) -> str:
 
 
 def sentences(text: str) -> list[str]:
-    return [stripped for piece in _SENTENCE_END.split(text) if (stripped := piece.strip())]
+    return [stripped for part in _SENTENCE_END.split(text) if (stripped := part.strip())]
+
+
+def pieces(response: str, tokenizer: Any, size: int) -> list[str]:
+    """The distinct sentences, the long ones in windows. Small encoders overlook a sentence amid a paragraph."""
+    return list(
+        dict.fromkeys(piece for sentence in sentences(response) for piece in windows(sentence, tokenizer, size))
+    )
 
 
 def windows(text: str, tokenizer: Any, size: int) -> list[str]:
