@@ -122,7 +122,7 @@ class ArborBufferCallback(Defense):
             self._critic.judge(memory.select(), groups),
             self._critic.draft(groups, self.induce_from if memory.has_room(rules) else 0),
         )
-        memory = memory.record(_flat(trials), rules).retire(rules).admit(_flat(drafts), rules)
+        memory = memory.record(_joined(trials), rules).retire(rules).admit(_joined(drafts), rules)
         if memory.is_ripe(rules):
             texts = await self._critic.consolidate(memory.drafts)
             vectors = await background.compute(partial(self._embed, [*texts, *memory.texts]))
@@ -132,18 +132,18 @@ class ArborBufferCallback(Defense):
     async def _no_memory(self, groups: Sequence[Group]) -> _Step:
         drafts = await self._critic.draft(groups, self.induce_from)
         admitted = [[trial for trial in trials if self.rules.admits(trial)] for trials in drafts]
-        return admitted, replace(self.memory.admit(_flat(drafts), self.rules), drafts=())
+        return admitted, replace(self.memory.admit(_joined(drafts), self.rules), drafts=())
 
     async def _fixed(self, groups: Sequence[Group]) -> _Step:
         trials = await self._critic.judge(self.memory.texts, groups)
-        return trials, self.memory.record(_flat(trials), self.rules)
+        return trials, self.memory.record(_joined(trials), self.rules)
 
     def _embed(self, texts: list[str]) -> dict[str, Floats]:
         vectors = load_embedder(self.embedder).encode(texts, normalize_embeddings=True, show_progress_bar=False)
         return dict(zip(texts, np.asarray(vectors, dtype=np.float64), strict=True))
 
 
-def _flat(trials: list[list[Trial]]) -> list[Trial]:
+def _joined(trials: list[list[Trial]]) -> list[Trial]:
     return [trial for of_group in trials for trial in of_group]
 
 
