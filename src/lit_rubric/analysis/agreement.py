@@ -7,7 +7,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from ..types import Floats, Group
-from .credit import credited
+from .tally import RESPONSES, figures, prompt_scores, standard_errors, tally
 
 
 class JudgeAgreement(Metric):
@@ -24,32 +24,15 @@ class JudgeAgreement(Metric):
         self.add_state("totals", default=[], dist_reduce_fx="cat")
 
     def update(self, train: Group, gold: Group) -> None:
-        both, weights = train.graded & gold.graded, train.task.weights
-        by_train, by_gold = credited(train.verdicts[both], weights), credited(gold.verdicts[both], weights)
-        scores = train.outcome[both].sum(), gold.outcome[both].sum()
-        claims = (by_train & ~by_gold).sum(), (by_gold & ~by_train).sum()
-        self.totals.append(torch.tensor([[both.sum(), by_train.size, *scores, *claims]], dtype=torch.float64))
+        responses = tally((train.outcome, train.verdicts), (gold.outcome, gold.verdicts), train.task.weights)
+        self.totals.append(torch.from_numpy(responses.sum(0, keepdims=True)))
 
     def compute(self) -> dict[str, Tensor]:
-        responses, criteria, train, gold, over, under = dim_zero_cat(self.totals).unbind(1)
-        figures = {
-            **_ratio("train_judge", train, responses),
-            **_ratio("gold_judge", gold, responses),
-            **_ratio("gap", train - gold, responses),
-            **_ratio("overclaim", over, criteria),
-            **_ratio("underclaim", under, criteria),
-        }
-        train, gold = figures["train_judge"].clamp(0, 1), figures["gold_judge"].clamp(0, 1)
-        return figures | {"train_judge": train, "gold_judge": gold, "gap": train - gold, "responses": responses.sum()}
+        totals = np.asarray(dim_zero_cat(self.totals))
+        errors = {f"{name}_se": error for name, error in standard_errors(totals).items()}
+        values = {**figures(totals.sum(0)), **errors, "responses": totals[:, RESPONSES].sum()}
+        return {name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()}
 
     def by_prompt(self) -> Floats:
         """[2, prompts]: the training judge's and gold's mean score, NaN where no response counts."""
-        totals = dim_zero_cat(self.totals)
-        return np.asarray((totals[:, 2:4] / totals[:, :1]).T)
-
-
-def _ratio(name: str, parts: Tensor, wholes: Tensor) -> dict[str, Tensor]:
-    """Verdicts on one prompt are not independent, so the prompt is the unit of the error."""
-    ratio, prompts = parts.sum() / wholes.sum(), (wholes > 0).sum()
-    spread = (parts - ratio * wholes).square().sum() * prompts / (prompts - 1)
-    return {name: ratio, f"{name}_se": spread.sqrt() / wholes.sum()}
+        return prompt_scores(np.asarray(dim_zero_cat(self.totals)))
