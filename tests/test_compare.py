@@ -1,4 +1,4 @@
-"""`lit-rubric compare` on runs written out by hand, whose answers are known, and on real tiny ones."""
+"""`lit-rubric compare` on constructed runs, whose answers are known, and on real tiny ones."""
 
 import json
 import subprocess
@@ -6,9 +6,9 @@ import sys
 
 import numpy as np
 import pytest
-import tiny
 from pytest import approx
 
+import tiny
 from lit_rubric.analysis.bootstrap import Bootstrap
 from lit_rubric.analysis.comparison import Comparison
 from lit_rubric.callbacks import EntropyMonitor, GoldJudgeEvalCallback, RubricDropoutCallback

@@ -8,9 +8,9 @@ import functools
 
 import numpy as np
 import pytest
-from groups import Stepper, group
 from pytest import approx
 
+from groups import Stepper, group
 from lit_rubric.callbacks import RubricDropoutCallback
 
 CRITERIA, LEAD, STEPS = 32, 0.4, 2000

@@ -1,15 +1,15 @@
-"""The report and its plots, on runs written out by hand."""
+"""The report and its plots, on constructed runs."""
 
 from html.parser import HTMLParser
 
 import pytest
 from pytest import approx
-from test_compare import DROPOUT, TASKS, compare, curve, row, without_gold, write_run
 
 from lit_rubric.analysis import exploits, plots
 from lit_rubric.analysis.comparison import Comparison
 from lit_rubric.analysis.report import report
 from lit_rubric.types import Criterion, Task
+from test_compare import DROPOUT, TASKS, compare, curve, row, without_gold, write_run
 
 pytestmark = pytest.mark.filterwarnings("error")
 P, Q = TASKS
