@@ -1,0 +1,53 @@
+"""`export`: picks the policy to write from a run's checkpoint."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+import transformers
+
+from ..callbacks import GoldJudgeEvalCallback
+from ..errors import require
+from ..export import Snapshot, export_policy
+from ..run.console import show_messages
+from ..run.folder import RunFolder
+from ..run.resume import own_state, read_checkpoint
+
+
+def export(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="lit-rubric export", description="Write a run's policy, with its tokenizer and a model card."
+    )
+    parser.add_argument("source", type=Path, metavar="RUN_OR_CHECKPOINT", help="A run's folder, or a .ckpt file.")
+    parser.add_argument("out", type=Path, metavar="OUT", help="The folder to write, which must be new or empty.")
+    parser.add_argument("--best", action="store_true", help="The best policy by the gold judge, and not the last.")
+    parser.add_argument("--merge", action="store_true", help="A whole model in float32, and not a PEFT adapter.")
+    options = parser.parse_args(arguments)
+    show_messages()
+    transformers.logging.disable_progress_bar()
+
+    snapshot = _snapshot(_checkpoint_of(options.source.expanduser()), options.best)
+    export_policy(snapshot, options.out.expanduser(), options.merge)
+    print(f"Wrote step {snapshot.step} to {options.out}. Its README.md shows how to load it.")
+    if snapshot.policy.quantize and not options.merge:
+        print("The adapter needs its base loaded in nf4. For a model that needs no such setting, add --merge.")
+
+
+def _checkpoint_of(source: Path) -> Path:
+    if not source.is_dir():
+        return source
+    runs = sorted(str(path) for path in source.glob("version_*") if RunFolder(path).checkpoint.is_file())
+    advice = f" Name one of its runs: {', '.join(runs)}." if runs else ""
+    require(RunFolder(source).checkpoint.is_file(), f"{source} has no checkpoints/last.ckpt.{advice}")
+    return RunFolder(source).checkpoint
+
+
+def _snapshot(path: Path, best: bool) -> Snapshot:
+    checkpoint = read_checkpoint(path)
+    run, state = RunFolder(path.resolve().parent.parent), own_state(checkpoint, path)
+    if not best:
+        return Snapshot(run, state, checkpoint["global_step"], checkpoint["state_dict"])
+    # These are the weights of the run's best/ folder, but with their step, and never ahead of the checkpoint.
+    kept = checkpoint.get("callbacks", {}).get(GoldJudgeEvalCallback.__qualname__, {}).get("best")
+    require(kept, f"--best needs a run with GoldJudgeEvalCallback, but {path} holds no gold evaluation.")
+    return Snapshot(run, state, kept["step"], kept["weights"], best=True)
