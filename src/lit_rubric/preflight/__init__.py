@@ -1,0 +1,1 @@
+"""What `lit-rubric check` finds out about a run before it starts."""
