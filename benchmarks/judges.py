@@ -62,9 +62,9 @@ def local(responses: int = 48, criteria: int = 8, sentences: int = 2) -> None:
     texts = ["".join(SENTENCE.format(i + j) for j in range(sentences)) for i in range(responses)]
     for judge in SimilarityJudge(), EntailmentJudge():
         background.run(judge.grade(task, "Warm-up."))
-        started = time.perf_counter()
+        started, cpu = time.perf_counter(), time.process_time()
         background.run(_grade(judge, task, texts))
-        print(f"{judge!r}: {time.perf_counter() - started:.2f} s on {torch.get_num_threads()} threads")
+        print(f"{judge!r}: {time.perf_counter() - started:.2f} s, {time.process_time() - cpu:.2f} s of CPU")
 
 
 def _task(criteria: int) -> Task:
