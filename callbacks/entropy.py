@@ -43,7 +43,7 @@ class EntropyMonitor(Callback):
         if self.collapsed_at is None and now < self.collapse_ratio * start:
             self.collapsed_at = trainer.global_step
             log.warning(
-                "Entropy has collapsed at step %d: from %.2f nats at the start to %.2f. The policy explores little now.%s",
+                "Entropy has collapsed at step %d: from %.2f nats at the start to %.2f.%s",
                 *(self.collapsed_at, start, now, " Stopping." if self.stop else ""),
             )
             trainer.should_stop |= self.stop

@@ -1,8 +1,10 @@
 import os
 
 import pytest
-import tiny
 import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # runs the GPU kernel on the CPU; Triton reads this when it is imported
 
 torch.set_num_threads(1)  # the models are tiny, and the test workers share the cores
 
@@ -15,8 +17,3 @@ def _isolated(tmp_path, monkeypatch):
     yield
     for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
         os.environ.pop(name, None)
-
-
-@pytest.fixture(scope="session")
-def model_dir():
-    return tiny.model_dir()

@@ -7,11 +7,11 @@ from dataclasses import replace
 import jsonschema
 import pytest
 from jsonargparse import ArgumentParser
-from llm_server import LLMServer, flaky
 from pydantic import BaseModel
 
 from lit_rubric import Criterion, InputError, Judge, LLMJudge, Task, background
 from lit_rubric.judges.structured import fence, strict_schema
+from llm_server import LLMServer, flaky
 
 TASK = Task(
     "tea",

@@ -11,13 +11,13 @@ from dataclasses import replace
 
 import pytest
 from jsonargparse import ArgumentParser
-from llm_server import FAULTS, Error, LLMServer, Stop
 from pydantic import BaseModel
 
 from lit_rubric import LLM, InputError, RunStopped, background
 from lit_rubric.judges import worker
 from lit_rubric.judges.client import Usage
 from lit_rubric.paths import cache_root
+from llm_server import FAULTS, Error, LLMServer, Stop
 
 KEY = "sk-test-0123456789abcdef"
 GOOD = {"value": 7}

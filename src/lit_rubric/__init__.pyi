@@ -11,6 +11,7 @@ from .errors import RunStopped as RunStopped
 from .judges.base import Judge as Judge
 from .judges.client import LLM as LLM
 from .judges.entailment import EntailmentJudge as EntailmentJudge
+from .judges.keywords import KeywordJudge as KeywordJudge
 from .judges.llm import LLMJudge as LLMJudge
 from .judges.similarity import SimilarityJudge as SimilarityJudge
 from .loss import Objective as Objective

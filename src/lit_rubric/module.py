@@ -42,7 +42,7 @@ class GRPOModule(RunModule):
         env: What the policy acts in. By default it answers once.
         objective: The loss and the advantage.
         group_size: Rollouts per prompt.
-        max_new_tokens: The most tokens after the prompt, thinking and observations included.
+        max_new_tokens: The most tokens after the prompt, with thinking and observations. By default 512; 3072 in search.
         max_prompt_tokens: Longer prompts are left out, never cut.
         temperature: Of sampling, which draws from the full softmax.
         learning_rate: AdamW's, after the warm-up.
@@ -61,7 +61,7 @@ class GRPOModule(RunModule):
         env: Environment | None = None,
         objective: Objective = Objective(),  # noqa: B008 (it is frozen)
         group_size: int = 8,
-        max_new_tokens: int = 512,
+        max_new_tokens: int | None = None,
         max_prompt_tokens: int = 2048,
         temperature: float = 1.0,
         learning_rate: float = 1e-5,
@@ -76,7 +76,8 @@ class GRPOModule(RunModule):
         self.automatic_optimization = False
         self.policy_config, self.judge, self.env, self.objective = policy, judge, env or Environment(), objective
         self.group_size, self.val_samples, self.temperature = group_size, val_samples, temperature
-        self.max_new_tokens, self.max_prompt_tokens, self.lookahead = max_new_tokens, max_prompt_tokens, lookahead
+        self.max_new_tokens = self.env.max_new_tokens if max_new_tokens is None else max_new_tokens
+        self.max_prompt_tokens, self.lookahead = max_prompt_tokens, lookahead
         self.learning_rate, self.warmup_steps, self.max_grad_norm = learning_rate, warmup_steps, max_grad_norm
         require(group_size >= 2, f"model.group_size must be 2 or more, not {group_size}: GRPO compares rollouts.")
         for name in ("max_new_tokens", "max_prompt_tokens", "temperature", "max_grad_norm", "val_samples"):
@@ -154,6 +155,8 @@ class GRPOModule(RunModule):
         self.ledger.track("train", self.judge)
         self.defenses.check(self.data.train_tasks)
         self._data_identity = self.data.identity()
+        if not self.data.val_tasks:
+            self.trainer.limit_val_batches = 0
 
     def pose_tasks(self, data: RubricDataModule, chat: Chat) -> Workload:
         context = chat.shape.max_position_embeddings

@@ -10,6 +10,7 @@ from .grading import Grading
 from .judges.base import Judge
 from .policy.chat import Chat
 from .policy.engine import Engine
+from .policy.memory import advice
 from .policy.sampler import Row, Sampler
 from .types import Answer, Batch, Episode, Group, Observation, Task, keyed_rng
 
@@ -65,6 +66,7 @@ class Rollouts:
         # On a CPU, rows rejoin at fixed points, so that a run repeats bit for bit. A GPU's runs never do.
         self._overlap = self.env.remote or self.engine.decoder.device.type != "cpu"
 
+    @advice("sampling", "Lower model.policy.cache_gib, or model.max_prompt_tokens.")
     def start(self, batch: Batch, group_size: int, seed: int, *key: int | str) -> Pending:
         """Samples the batch. `seed` and `key` alone decide its random numbers."""
         prompts = [self.chat.prompt(task.messages) for task in batch.tasks]

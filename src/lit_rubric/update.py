@@ -8,11 +8,15 @@ import torch
 from torch import Tensor
 
 from .loss import Objective, kl_estimate
+from .policy.memory import advice
 from .policy.model import Policy
 from .policy.packing import Tree
 from .types import Group, Scored
 
+_REMEDY = "Lower model.policy.micro_batch_tokens, or set model.policy.gradient_checkpointing to true."
 
+
+@advice("updating", _REMEDY)
 def accumulate_gradient(
     policy: Policy, objective: Objective, scored: Sequence[Scored], max_new_tokens: int
 ) -> dict[str, float]:
@@ -49,7 +53,9 @@ def accumulate_gradient(
     return {"loss": total.item()} | {name: torch.cat(parts).float().mean().item() for name, parts in per_token.items()}
 
 
+@advice("evaluating", _REMEDY)
+@torch.no_grad()
 def divergence_from_start(policy: Policy, groups: Sequence[Group]) -> float:
-    """KL per token to the starting policy, on episodes that the current one sampled."""
-    packs = policy.micro_batches(Tree(group.prompt, dict(enumerate(group.episodes))) for group in groups)
-    return torch.cat([kl_estimate(pack.sampler_logprobs, policy.start_logprobs(pack)) for pack in packs]).mean().item()
+    """KL per token to the starting policy, on some episodes that the current one sampled."""
+    packs = policy.micro_batches(Tree(group.prompt, dict(enumerate(group.episodes))) for group in groups[:16])
+    return torch.cat([kl_estimate(policy.logprobs(pack), policy.start_logprobs(pack)) for pack in packs]).mean().item()

@@ -28,8 +28,8 @@ def locate(name: str) -> Path:
 
 def read(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.load(path.read_bytes(), _NoRepeats) or {}
-    except yaml.YAMLError as error:
+        content = yaml.load(path.read_text(encoding="utf-8-sig"), _NoRepeats) or {}
+    except (yaml.YAMLError, UnicodeDecodeError) as error:
         raise InputError(f"{path}: {error}") from error
     require(isinstance(content, dict), f"{path} must hold settings, such as model, data and trainer.")
     return dict(content)

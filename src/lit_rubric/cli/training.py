@@ -1,6 +1,7 @@
 """`fit` and `validate`, on LightningCLI."""
 
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,7 +20,7 @@ from ..run.checkpoint import RunCheckpoint
 from ..run.console import show_messages
 from ..run.folder import RunFolder
 from ..run.resume import read_checkpoint
-from ..run.trainer import DEFAULT_INTERVAL
+from ..run.trainer import DEFAULT_INTERVAL, prepare
 from . import configs
 
 
@@ -35,9 +36,23 @@ def validate(arguments: Sequence[str]) -> None:
     print(f"The graded responses are in {cli.model.folder.samples('eval', cli.trainer.global_step)}")
 
 
+# jsonargparse lists every type that a value failed to be; these lines of that list say nothing.
+_NOISE = re.compile(
+    "Does not validate|Subtypes:|Errors:|Given value|Expected a <class 'NoneType'>|Expected a path but|"
+    "Not a valid subclass|Subclass types|a class path|a dict with"
+)
+
+
 class _Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise InputError(message)
+        lines = dict.fromkeys(line.strip(" -") for line in message.splitlines())
+        text = " ".join(line for line in lines if not _NOISE.match(line)).removeprefix("Parser key ")
+        raise InputError(text.replace("Expected a dot import path string", "No known class is named"))
+
+    def add_class_arguments(self, theclass: type, nested_key: str | None = None, *args: Any, **kwargs: Any) -> Any:
+        # Otherwise the file that data.train names would be opened as a config.
+        kwargs["sub_configs"] = nested_key != "data"
+        return super().add_class_arguments(theclass, nested_key, *args, **kwargs)
 
 
 class RubricCLI(LightningCLI):
@@ -84,6 +99,7 @@ class RubricCLI(LightningCLI):
             super().instantiate_classes()
         except (ValueError, MisconfigurationException) as error:
             raise InputError(str(error.__cause__ if isinstance(error.__cause__, InputError) else error)) from error
+        prepare(self.trainer)  # before Lightning would start a process for each device
         resolved = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
         # These describe this one command, and must not carry over to the one that resumes it.
         del resolved["ckpt_path"], resolved["without"], resolved["model"]["fork"]

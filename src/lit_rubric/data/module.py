@@ -108,11 +108,11 @@ class _HeldOut:
         self._data = data
 
     def __len__(self) -> int:
-        return int(bool(self._data.val_tasks))
+        return 1
 
     def __iter__(self) -> Iterator[Batch]:
         assert self._data.trainer is not None
-        return iter([Batch(self._data.trainer.global_step, tuple(self._data.val_tasks))] * len(self))
+        return iter([Batch(self._data.trainer.global_step, tuple(self._data.val_tasks))])
 
 
 def _tasks(source: str | Sequence[Task], name: str) -> list[Task]:

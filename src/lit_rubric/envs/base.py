@@ -15,6 +15,8 @@ class Environment:
 
     stops: tuple[str, ...] = ()
     """Text that ends a turn, beside the model's own end-of-turn tokens."""
+    max_new_tokens: int = 512
+    """The length of an episode, unless `model.max_new_tokens` sets it."""
     remote: bool = False
     """Whether `step` waits on a network. Other rows then decode on, at the price of bit-for-bit repeatability."""
 

@@ -34,6 +34,7 @@ class SearchEnv(Environment):
     """Questions with short answers, for which the policy may search. The reward is token F1."""
 
     stops = ("</search>", "</answer>")
+    max_new_tokens = 3072
 
     def __init__(
         self,
@@ -62,6 +63,10 @@ class SearchEnv(Environment):
         self.max_result_chars = max_result_chars
         self.instructions = instructions.replace("{max_searches}", str(max_searches))
         self.worked_example = worked_example
+
+    def __repr__(self) -> str:
+        limits = f"max_searches={self.max_searches}, top_k={self.top_k}, max_result_chars={self.max_result_chars}"
+        return f"SearchEnv({type(self.retriever).__name__}, {limits})"
 
     def setup(self, tasks: Sequence[Task]) -> None:
         for task in tasks:

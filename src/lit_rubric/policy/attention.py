@@ -25,7 +25,9 @@ def causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """One sequence, [tokens, heads, head_dim], whose last tokens are the queries."""
     mask = causal_lower_right(len(q), len(k))
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    return sdpa(_heads_first(q), _heads_first(k), _heads_first(v), mask)[0].transpose(0, 1)
+    dtype = torch.float32 if q.is_cpu else q.dtype  # the CPU kernel's backward pass is far slower in bfloat16
+    queries, keys, values = (_heads_first(x.to(dtype)) for x in (q, k, v))
+    return sdpa(queries, keys, values, mask)[0].transpose(0, 1).to(q.dtype)
 
 
 def branch_by_branch(sizes: Sequence[Sequence[int]]) -> Attend:

@@ -12,7 +12,7 @@ def over_tokens(function: Callable[..., T], compile: bool) -> Callable[..., T]:
     """Compiles once for every length, and for every layer. Tensor arguments have the tokens on their first axis."""
     if not compile:
         return function
-    compiled = torch.compile(function, fullgraph=True)
+    compiled = torch.compile(function)
 
     def call(*arguments: Any) -> T:
         for argument in arguments:

@@ -48,12 +48,13 @@ class Head:
         width = math.gcd(len(self.weight), 128)
         blocks = probs.unflatten(1, (-1, width))
         block, rest = _invert(blocks.sum(2), uniforms[:, None])
-        within, _ = _invert(blocks.take_along_dim(block[:, :, None], 1)[:, 0], rest)
+        within, _ = _invert(blocks.gather(1, block[:, :, None].expand(-1, 1, width))[:, 0], rest)
         tokens = block * width + within
         return tokens[:, 0], logprobs.gather(1, tokens)[:, 0], -(probs * logprobs).sum(1)
 
     def _log_softmax(self, hidden: Tensor) -> Tensor:
-        return (hidden @ self.weight.T).float().div_(self.temperature).log_softmax(-1)
+        logits = hidden @ self.weight.T
+        return (logits if self.temperature == 1 else logits.float() / self.temperature).log_softmax(-1, torch.float32)
 
 
 def _invert(masses: Tensor, quantile: Tensor) -> tuple[Tensor, Tensor]:

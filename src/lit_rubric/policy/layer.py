@@ -40,7 +40,7 @@ class Projection:
     def __call__(self, x: Tensor, lora: LoRA) -> Tensor:
         shift = torch.nn.functional.linear(x @ lora.down.T, lora.up, self.bias)
         # addmm rounds once, after the sum, so a shift below bfloat16's resolution still counts on average.
-        return torch.addmm(shift, x, self.weight.T)
+        return shift.addmm_(x, self.weight.T)
 
 
 class QuantizedProjection:

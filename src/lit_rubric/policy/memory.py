@@ -1,15 +1,17 @@
 """Divides the device's memory between the sampler's cache and the update's activations."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ..errors import require
+from ..errors import RunStopped, require
 from .config import PolicyConfig
 
 GIB = 2**30
-_RESERVE = 2 * GIB  # the head's chunks, CUDA graphs, gradients and Adam's moments
+RESERVE = 2 * GIB  # the head's chunks, CUDA graphs, gradients and Adam's moments
 _MAX_MICRO_BATCH = 12_288  # a GPU is saturated by then
 
 
@@ -33,6 +35,15 @@ class Plan:
     cache_slots: int
     micro_batch_tokens: int
     recompute: bool
+
+
+@contextlib.contextmanager
+def advice(doing: str, remedy: str) -> Iterator[None]:
+    """Turns an out-of-memory error into one line that says what to change."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise RunStopped(f"The GPU ran out of memory while {doing}. {remedy}") from error
 
 
 def free_bytes(device: torch.device) -> int:
@@ -62,13 +73,13 @@ def plan(config: PolicyConfig, shape: Any, work: Workload, itemsize: int, compil
         affordable = int(config.cache_gib * GIB) // per_slot
         require(affordable >= work.length, f"model.policy.cache_gib is too small for one row of {work.length} tokens.")
     else:
-        affordable = max(work.length, (4 * GIB if free is None else (free - _RESERVE) // 2) // per_slot)
+        affordable = max(work.length, (4 * GIB if free is None else (free - RESERVE) // 2) // per_slot)
     slots = min(work.cache_slots, affordable)
     if free is None:
         return Plan(slots, config.micro_batch_tokens or 1024, bool(config.gradient_checkpointing))
 
     def tokens_that_fit(recompute: bool) -> int:
-        return (free - _RESERVE - slots * per_slot) // activation_bytes(shape, itemsize, compiled, recompute)
+        return (free - RESERVE - slots * per_slot) // activation_bytes(shape, itemsize, compiled, recompute)
 
     recompute = config.gradient_checkpointing
     if recompute is None:

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 class Policy:
     """Not an nn.Module, so that Lightning neither casts the base nor writes it into checkpoints."""
 
+    @memory.advice("loading", "Set model.policy.quantize to nf4, or lower model.policy.cache_gib.")
     def __init__(
         self, config: PolicyConfig, work: memory.Workload, temperature: float, device: torch.device, seed: int
     ) -> None:

@@ -42,7 +42,7 @@ class Pack:
 def pack(trees: Iterable[Tree], budget: int, device: torch.device) -> Iterator[Pack]:
     """First fit, largest first. A tree over the budget is split, and only then is its prompt computed again."""
     bins: list[list[Tree]] = []
-    for tree in sorted((part for tree in trees for part in _split(tree, budget)), key=lambda t: -sum(t.sizes)):
+    for tree in sorted((part for whole in trees for part in _split(whole, budget)), key=lambda t: -sum(t.sizes)):
         for trees_in_bin in bins:
             if sum(sum(other.sizes) for other in (*trees_in_bin, tree)) <= budget:
                 trees_in_bin.append(tree)

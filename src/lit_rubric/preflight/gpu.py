@@ -39,4 +39,4 @@ def footprint(config: PolicyConfig, model: Any, work: memory.Workload, capacity:
     cache = plan.cache_slots * memory.slot_bytes(shape, itemsize)
     tokens = max(plan.micro_batch_tokens, work.length)  # a row is never split
     activations = tokens * memory.activation_bytes(shape, itemsize, compiled, plan.recompute)
-    return Footprint(weights, cache, activations, memory._RESERVE, plan)
+    return Footprint(weights, cache, activations, memory.RESERVE, plan)

@@ -138,9 +138,12 @@ class RunModule(LightningModule):
             self.trainer.should_stop = True  # which makes Lightning validate, on or off the interval
 
     def on_validation_epoch_end(self) -> None:
-        self.log_dict(self._figures, logger=False, batch_size=1)
+        # Trainer.validate returns only what is meant for the loggers, so ours is closed before it gets that twice.
+        self.log_dict(self._figures, logger=not self.fitting, batch_size=1)
         self._flush()
         self._validated_step = self.global_step
+        if not self.fitting:
+            self.close_run()
 
     def close_run(self) -> None:
         if self._dashboard:

@@ -38,7 +38,7 @@ class RunCheckpoint(Checkpoint):
             self._outer_handler = signal.signal(signal.SIGINT, self._finish_the_step)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if not sum(trainer.num_val_batches) and on_interval(trainer):
+        if not trainer.enable_validation and on_interval(trainer):
             _save(trainer, cast(RunModule, pl_module))
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -55,8 +55,8 @@ class RunCheckpoint(Checkpoint):
         module = cast(RunModule, pl_module)
         if isinstance(exception, SIGTERMException):
             exception.code = 128 + self._signal
-        # These three leave the weights and the defenses as they were after a whole step.
-        if self._started and isinstance(exception, SIGTERMException | RunStopped | torch.OutOfMemoryError):
+        # These two leave the weights and the defenses as they were after a whole step.
+        if self._started and isinstance(exception, SIGTERMException | RunStopped):
             _save(trainer, module)
             module.save_adapter(module.folder.adapter)
             path = module.folder.checkpoint

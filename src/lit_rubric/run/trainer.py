@@ -14,9 +14,9 @@ def prepare(trainer: Trainer) -> None:
     require(
         trainer.world_size == 1, f"lit-rubric trains on one device, not {trainer.world_size}: set trainer.devices to 1."
     )
+    device = trainer.strategy.root_device.type
     require(
-        trainer.strategy.root_device.type in ("cpu", "cuda"),
-        f"lit-rubric runs on a CPU or a CUDA GPU, not {trainer.strategy.root_device.type}: set trainer.accelerator to cpu.",
+        device in ("cpu", "cuda"), f"lit-rubric runs on a CPU or CUDA, not {device}: set trainer.accelerator to cpu."
     )
     require(trainer.precision == "32-true", "Leave trainer.precision alone: model.policy.dtype sets the precision.")
     require(trainer.gradient_clip_val is None, "Use model.max_grad_norm, and not trainer.gradient_clip_val.")

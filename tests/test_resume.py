@@ -1,0 +1,150 @@
+"""Stopping and resuming from Python."""
+
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+import tiny
+from lit_rubric import InputError, RunStopped
+from lit_rubric.callbacks import EntropyMonitor, GoldJudgeEvalCallback, Pow3rCallback, RubricDropoutCallback
+
+
+class Outage(tiny.LetterJudge):
+    def __init__(self, after=float("inf")):
+        super().__init__()
+        self.after = after
+
+    async def grade(self, task, response):
+        if self.calls >= self.after:
+            raise RunStopped("the judge is down")
+        return await super().grade(task, response)
+
+
+class Signal(Callback):
+    def __init__(self, number, step):
+        self.number, self.step = number, step
+
+    def on_before_optimizer_step(self, trainer, *_):
+        if trainer.global_step + 1 == self.step:
+            signal.raise_signal(self.number)
+
+
+def fit(root, *extra, judge=None, gold=None, lookahead=0, steps=7, **settings):
+    callbacks = [RubricDropoutCallback(), Pow3rCallback(), EntropyMonitor(), GoldJudgeEvalCallback(gold or Outage())]
+    model = tiny.module(judge=judge or Outage(), lookahead=lookahead)
+    return tiny.fit(root, [*callbacks, *extra], steps, model=model, val_check_interval=3, **settings)
+
+
+def last(root):
+    (path,) = Path(root).glob("*/checkpoints/last.ckpt")
+    return path
+
+
+def assert_same_run(resumed, unbroken):
+    assert tiny.same_weights(resumed, unbroken)
+    rows = [
+        [{k: v for k, v in row.items() if "time/" not in k} for row in m.folder.read_metrics()]
+        for m in (resumed, unbroken)
+    ]
+    assert rows[0] == rows[1]
+
+
+@pytest.mark.parametrize("lookahead", [0, 1])
+@pytest.mark.parametrize("failing", [{"judge": 2}, {"judge": 40}, {"gold": 6}], ids=["at step 0", "training", "gold"])
+def test_an_outage_saves_and_the_run_resumes_as_if_unbroken(failing, lookahead, tmp_path):
+    with pytest.raises(RunStopped):
+        fit(tmp_path / "a", lookahead=lookahead, **{name: Outage(calls) for name, calls in failing.items()})
+    resumed = fit(tmp_path / "a", lookahead=lookahead, ckpt_path=last(tmp_path / "a"))
+    assert resumed.folder.checkpoint == last(tmp_path / "a")
+    assert_same_run(resumed, fit(tmp_path / "b", lookahead=lookahead))
+
+
+@pytest.mark.parametrize(("number", "step"), [(signal.SIGTERM, 2), (signal.SIGINT, 3), (signal.SIGINT, 7)])
+def test_a_signal_finishes_the_step_saves_and_exits_non_zero(number, step, tmp_path, caplog):
+    handler = signal.getsignal(signal.SIGINT)
+    with pytest.raises(SystemExit) as stop:
+        fit(tmp_path / "a", Signal(number, step), lookahead=1)
+    assert stop.value.code == 128 + number
+    assert signal.getsignal(signal.SIGINT) is handler
+    assert f"Saved at step {step}. To resume" in caplog.text
+    assert_same_run(fit(tmp_path / "a", lookahead=1, ckpt_path=last(tmp_path / "a")), fit(tmp_path / "b", lookahead=1))
+
+
+def test_lookahead_samples_from_older_weights(tmp_path):
+    mismatch = tiny.curve(fit(tmp_path, lookahead=1), "train/mismatch")
+    assert mismatch[1] < 1e-5 < 1e-3 < mismatch[2]
+
+
+def test_a_checkpoint_is_plain_versioned_and_holds_no_base_weights(tmp_path):
+    checkpoint = torch.load(fit(tmp_path, steps=1).folder.checkpoint, weights_only=True)
+    assert checkpoint["lit_rubric"]["format"] == 1
+    assert all("lora_" in name for name in checkpoint["state_dict"])
+    checkpoint["lit_rubric"]["format"] = 2
+    torch.save(checkpoint, tmp_path / "newer.ckpt")
+    with pytest.raises(InputError, match="newer lit-rubric"):
+        fit(tmp_path, ckpt_path=tmp_path / "newer.ckpt")
+
+
+def test_an_earlier_checkpoint_goes_on_in_a_new_folder(tmp_path):
+    first = fit(tmp_path, ModelCheckpoint(filename="{step}", every_n_train_steps=3, save_top_k=-1))
+    before = first.folder.metrics.read_text()
+    second = fit(tmp_path, ckpt_path=first.run_dir / "checkpoints" / "step=3.ckpt")
+    assert second.run_dir != first.run_dir
+    assert first.folder.metrics.read_text() == before
+    assert tiny.same_weights(first, second)
+    assert list(tiny.curve(second, "eval/gold_judge")) == [3, 6, 7]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda: {"datamodule": tiny.data(train=tiny.tasks(9))}, "data.train was 8 tasks .* now 9 tasks"),
+        (lambda: {"model": tiny.module({"name": tiny.model_dir(initializer_range=0.2)})}, "model.policy.name was"),
+        (lambda: {"callbacks": []}, "defenses was RubricDropoutCallback.* now none"),
+        (lambda: {"callbacks": [RubricDropoutCallback(0.5)]}, r"fraction=0.3.* now .*fraction=0.5"),
+        (lambda: {"seed": 1}, "seed was 0"),
+    ],
+)
+def test_resuming_a_different_run_is_refused_unless_it_is_a_fork(change, message, tmp_path):
+    first = tiny.fit(tmp_path, [RubricDropoutCallback()], steps=2)
+    settings = {
+        "callbacks": [RubricDropoutCallback()],
+        "model": tiny.module(),
+        "ckpt_path": first.folder.checkpoint,
+    } | change()
+    with pytest.raises(InputError, match=message):
+        tiny.fit(tmp_path, **settings)
+    settings["model"].fork, settings["model"].learning_rate = True, 0
+    fork = tiny.fit(tmp_path, **settings)
+    assert (fork.run_dir.name, fork.global_step) == ("version_1", 3)
+    assert tiny.same_weights(fork, first)
+    assert list(tiny.curve(fork, "eval/train_judge")) == [2, 3]
+
+
+def test_settings_given_on_resume_are_used(tmp_path):
+    with pytest.raises(SystemExit):
+        tiny.fit(tmp_path, [Signal(signal.SIGTERM, 1)], model=tiny.module(lookahead=1))
+    model = tiny.fit(tmp_path, model=tiny.module(learning_rate=0.5, group_size=3), ckpt_path=last(tmp_path))
+    assert tiny.curve(model, "train/lr") == {1: 0.01, 2: 0.5, 3: 0.5}
+    assert len(model.folder.samples("train", 2).read_text().splitlines()) == 2 * 3
+
+
+@pytest.mark.parametrize(
+    ("target", "setting"),
+    [
+        ("policy.model.Policy.logprobs", "micro_batch_tokens"),
+        ("policy.engine.Engine.draw", "cache_gib"),
+        ("policy.model.load_base", "quantize"),
+    ],
+)
+def test_running_out_of_memory_names_the_setting_to_lower(target, setting, tmp_path, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(f"lit_rubric.{target}", full)
+    with pytest.raises(RunStopped, match=f"model.policy.{setting}"):
+        tiny.fit(tmp_path, datamodule=tiny.data(val=None, val_size=0))
