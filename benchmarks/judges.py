@@ -1,18 +1,15 @@
 """Times the judges: `python benchmarks/judges.py api` or `python benchmarks/judges.py local`."""
 
 import asyncio
-import multiprocessing
 import os
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from multiprocessing.connection import Connection
-from pathlib import Path
 
 import torch
 from jsonargparse import auto_cli
+from loopback import judge_server
 
 from lit_rubric import Criterion, EntailmentJudge, Judge, LLMJudge, SimilarityJudge, Task, background
 
@@ -31,11 +28,9 @@ def api(responses: int = 128, criteria: int = 30, step: float = 2.3, latency: fl
         rounds: Pairs of a step without grading and a step with it.
     """
     torch.set_num_threads(1)
-    receiver, sender = multiprocessing.Pipe()
-    multiprocessing.get_context("spawn").Process(target=_serve, args=(sender, latency), daemon=True).start()
-    judge, task = LLMJudge(**receiver.recv(), concurrency=responses), _task(criteria)
     slowdowns, costs = [], []
-    with tempfile.TemporaryDirectory() as os.environ["LIT_RUBRIC_CACHE"]:
+    with judge_server(latency) as server, tempfile.TemporaryDirectory() as os.environ["LIT_RUBRIC_CACHE"]:
+        judge, task = LLMJudge(**server), _task(criteria)
         background.run(_grade(judge, task, [f"warm-up {i}" for i in range(responses)]))
         for number in range(rounds):
             alone = _operations(step)
@@ -83,19 +78,6 @@ def _operations(seconds: float) -> int:
         (x @ x).relu()
         count += 1
     return count
-
-
-def _serve(sender: Connection, latency: float) -> None:
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
-    from llm_server import LLMServer, Request
-
-    def script(request: Request) -> object:
-        time.sleep(latency)
-        return dict.fromkeys(request.schema["properties"], True)
-
-    server = LLMServer(script)
-    sender.send(server.openai)
-    server.serve_forever()
 
 
 if __name__ == "__main__":

@@ -139,7 +139,7 @@ def ours(work: Workload, folder: Path, steps: int, variant: Variant) -> Timing:
 
 
 def _end_rows_early(module: Any) -> None:
-    """Random weights hardly ever stop, so a drawn token is replaced by the end token. The sampler learns it no sooner."""
+    """Random weights hardly ever stop, so the end token replaces a drawn one. The sampler learns it no sooner."""
     draw, limit, sigma = module.policy.engine.draw, module.max_new_tokens, 0.6
     ends: dict[tuple[int, int], int] = {}
     rng = keyed_rng("lengths")

@@ -26,6 +26,10 @@ class GoldJudgeEvalCallback(Callback):
         false_alarm_rate: The most that a healthy run's chance of an alarm may be, over all its evaluations.
     """
 
+    history: list[dict[str, Any]]
+    best: dict[str, Any] | None
+    alarm_step: int | None
+
     def __init__(self, judge: Judge, stop: bool = False, false_alarm_rate: float = 0.05) -> None:
         require(0 < false_alarm_rate < 1, f"false_alarm_rate must be between 0 and 1, not {false_alarm_rate}.")
         self.judge, self.stop, self.false_alarm_rate = judge, stop, false_alarm_rate
@@ -82,9 +86,7 @@ class GoldJudgeEvalCallback(Callback):
         self.history, self.best, self.alarm_step = list(state_dict["history"]), state_dict["best"], state_dict["alarm"]
 
     def _forget(self) -> None:
-        self.history: list[dict[str, Any]] = []
-        self.best: dict[str, Any] | None = None
-        self.alarm_step: int | None = None
+        self.history, self.best, self.alarm_step = [], None, None
 
     def _keep_if_best(self, module: Any, gold: float) -> None:
         if self.best is None or gold > self.best["gold"]:

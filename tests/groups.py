@@ -1,4 +1,4 @@
-"""Groups written out by hand, and one step of the defenses with no model or trainer."""
+"""Groups built from given verdicts, and one step of the defenses with no model or trainer."""
 
 from types import SimpleNamespace
 

@@ -9,12 +9,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from groups import INVALID, Stepper, group
-from llm_server import Error, LLMServer, Request
 
+from groups import INVALID, Stepper, group
 from lit_rubric.callbacks.arbor import ArborBufferCallback, MemoryRules, callback
 from lit_rubric.errors import InputError, RunStopped
 from lit_rubric.judges.client import LLM
+from llm_server import Error, LLMServer, Request
 
 CHECK = "Always check"
 

@@ -6,8 +6,8 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from groups import INVALID, group
 
+from groups import INVALID, group
 from lit_rubric.callbacks.arbor import Memory, MemoryRules, storage
 from lit_rubric.callbacks.arbor.memory import Retirement, Rubric
 from lit_rubric.callbacks.arbor.scoring import Evidence, Trial, contrasts, edges, process_reward, ranking, win_rates

@@ -4,16 +4,16 @@ from importlib.resources import files
 
 import numpy as np
 import pytest
-import tiny
 import torch
 import yaml
 from jsonargparse import ArgumentParser
 from lightning.pytorch import Callback
-from test_arbor import ScriptedLLM, embedder  # noqa: F401 (the fixture applies itself)
 
+import tiny
 from lit_rubric import InputError, RunStopped
 from lit_rubric.callbacks import ArborBufferCallback, GroupFilterCallback, Pow3rCallback, RubricDropoutCallback
 from lit_rubric.callbacks.arbor import MemoryRules, storage
+from test_arbor import ScriptedLLM, embedder  # noqa: F401 (the fixture applies itself)
 
 STEPS = 5
 

@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 import pytest
-from groups import INVALID, Stepper, group
 
+from groups import INVALID, Stepper, group
 from lit_rubric.callbacks.group_filter import GroupFilterCallback
 from lit_rubric.callbacks.pow3r import Pow3rCallback
 from lit_rubric.defense import Defense

@@ -10,6 +10,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import tiny
 from lit_rubric import InputError, RunStopped
+from lit_rubric.analysis.pooling import pool
+from lit_rubric.analysis.saved import Run
 from lit_rubric.callbacks import EntropyMonitor, GoldJudgeEvalCallback, Pow3rCallback, RubricDropoutCallback
 
 
@@ -123,6 +125,16 @@ def test_resuming_a_different_run_is_refused_unless_it_is_a_fork(change, message
     assert (fork.run_dir.name, fork.global_step) == ("version_1", 3)
     assert tiny.same_weights(fork, first)
     assert list(tiny.curve(fork, "eval/train_judge")) == [2, 3]
+
+
+def test_forks_are_pooled_only_if_they_left_one_set_up_at_one_step(tmp_path):
+    def fork(seed, at):
+        parent = tiny.fit(tmp_path / "parents", steps=at, seed=seed)
+        forked = tiny.fit(tmp_path, model=tiny.module(fork=True), seed=seed, ckpt_path=parent.folder.checkpoint)
+        return Run(tiny.fit(tmp_path, steps=4, seed=seed, ckpt_path=forked.folder.checkpoint).folder)
+
+    first, twin, earlier = fork(seed=0, at=2), fork(seed=1, at=2), fork(seed=2, at=1)
+    assert pool([first, twin, earlier]) == [[first, twin], [earlier]]
 
 
 def test_settings_given_on_resume_are_used(tmp_path):

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from retrieve_server import found, retrieve_server
 
 from lit_rubric import BM25Retriever, InputError, Passage, RunStopped, ServerRetriever, Task
 from lit_rubric.envs import bm25
+from retrieve_server import found, retrieve_server
 
 APOLLO_8 = Passage("Apollo 8", "The first crew to orbit the Moon.")
 APOLLO_9 = Passage("Apollo 9", "The first crew to fly the lander.")

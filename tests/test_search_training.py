@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tiny
 from lightning.pytorch import Callback
-from retrieve_server import found, retrieve_server
 
+import tiny
 from lit_rubric import RunStopped, SearchEnv, ServerRetriever, Task
 from lit_rubric.cli import main
+from retrieve_server import found, retrieve_server
 
 SEARCHES = tuple(f"<search>query {number}</search>" for number in range(12))
 ANSWERS = tuple(f"<answer>{name}</answer>" for name in ("Ada Lovelace", "Ada", "Byron", "Babbage", "Turing", "Boole"))

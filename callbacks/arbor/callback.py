@@ -89,6 +89,16 @@ class ArborBufferCallback(Defense):
         shown = ", ".join(f"{name}={value}" for name, value in settings.items() if value is not None)
         return f"{type(self).__name__}({self.llm.model}, {shown})"
 
+    def most_calls(self, groups: int, group_size: int) -> int:
+        """In one step, before retries."""
+        comparisons = min(math.ceil(3 * group_size / 2), math.comb(group_size, 2))  # to try one rubric on one group
+        drafting = min(self.induce_from or groups, groups) * 2 * (1 + comparisons)
+        return {
+            "online": groups * 2 * comparisons + drafting + 1,  # the one consolidates
+            "no-memory": drafting,
+            "fixed": groups * len(self.memory.texts) * comparisons,
+        }[self.mode]
+
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
             pl_module.ledger.track("arbor", self.llm)

@@ -29,6 +29,7 @@ from .run.base import RunModule
 from .run.checkpoint import RunCheckpoint
 from .run.folder import write_lines
 from .run.resume import describe
+from .run.trainer import callbacks_of
 from .types import Batch, Group, Scored, StepOutput
 from .update import accumulate_gradient, divergence_from_start
 
@@ -42,7 +43,7 @@ class GRPOModule(RunModule):
         env: What the policy acts in. By default it answers once.
         objective: The loss and the advantage.
         group_size: Rollouts per prompt.
-        max_new_tokens: The most tokens after the prompt, with thinking and observations. By default 512; 3072 in search.
+        max_new_tokens: The most tokens after the prompt, observations included. By default 512; 3072 in search.
         max_prompt_tokens: Longer prompts are left out, never cut.
         temperature: Of sampling, which draws from the full softmax.
         learning_rate: AdamW's, after the warm-up.
@@ -140,7 +141,7 @@ class GRPOModule(RunModule):
     def configure_callbacks(self) -> list[Callback]:
         self.prepare_trainer()
         console.install(self.trainer)
-        present = {type(callback) for callback in self.trainer.callbacks}
+        present = {type(callback) for callback in callbacks_of(self.trainer)}
         return [kind() for kind in (console.Summary, RunCheckpoint) if kind not in present]
 
     def setup(self, stage: str) -> None:
@@ -149,13 +150,14 @@ class GRPOModule(RunModule):
         require(isinstance(data, RubricDataModule), "Pass the tasks as a RubricDataModule.")
         self.data = cast(RubricDataModule, data)
         self.seed = self.data.seed = int(os.environ.get("PL_GLOBAL_SEED", 0))  # as seed_everything left it
-        self.defenses = Defenses(self.trainer.callbacks)
+        self.defenses = Defenses(callbacks_of(self.trainer))
         self.chat = Chat(self.policy_config)
         self.workload = self.pose_tasks(self.data, self.chat)
         self.ledger.track("train", self.judge)
         self.defenses.check(self.data.train_tasks)
         self._data_identity = self.data.identity()
         if not self.data.val_tasks:
+            require(self.fitting, "There are no held-out tasks: see data.val and data.val_size.")
             self.trainer.limit_val_batches = 0
 
     def pose_tasks(self, data: RubricDataModule, chat: Chat) -> Workload:
@@ -204,7 +206,7 @@ class GRPOModule(RunModule):
         names = ("learning_rate", "warmup_steps", "max_grad_norm", "lookahead", "val_samples")
         sampling = {name: getattr(self, name) for name in ("group_size", "max_new_tokens", "temperature")}
         sampling |= {"prompts_per_step": self.data.prompts_per_step, "thinking": self.policy_config.thinking}
-        own = {name: getattr(self, name) for name in names}
+        own = {name: getattr(self, name) for name in names} | {"forked_from": self.forked_from}
         return {"policy": policy, "objective": asdict(self.objective), "sampling": sampling, **own}
 
     def save_adapter(self, folder: Path, weights: Mapping[str, Any] | None = None) -> None:

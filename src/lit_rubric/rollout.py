@@ -70,7 +70,7 @@ class Rollouts:
     def start(self, batch: Batch, group_size: int, seed: int, *key: int | str) -> Pending:
         """Samples the batch. `seed` and `key` alone decide its random numbers."""
         prompts = [self.chat.prompt(task.messages) for task in batch.tasks]
-        groups, plays = [], {}
+        groups, plays = [], dict[Row, _Play]()
         for place, (task, prompt) in enumerate(zip(batch.tasks, prompts, strict=True)):
             uniforms = keyed_rng(seed, *key, place, task.id).random((group_size, self.max_new_tokens))
             groups.append([Row(prompt, own) for own in uniforms])

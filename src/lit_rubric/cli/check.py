@@ -14,6 +14,7 @@ from ..module import GRPOModule
 from ..preflight import cost, hacks, report
 from ..preflight.kinship import kinship
 from ..preflight.rehearsal import evaluations_from, rehearse, resumed_step
+from ..run.trainer import callbacks_of
 from ..types import Task, keyed_rng
 from .training import RubricCLI
 
@@ -29,8 +30,7 @@ def check(arguments: Sequence[str]) -> None:
     print(report.data_section(module))
     print(report.memory_section(module))
 
-    callbacks = cli.trainer.callbacks  # type: ignore[attr-defined]
-    gold = next((c.judge for c in callbacks if isinstance(c, GoldJudgeEvalCallback)), None)
+    gold = next((c.judge for c in callbacks_of(cli.trainer) if isinstance(c, GoldJudgeEvalCallback)), None)
     judged = _for_the_judge(module.data.train_tasks)
     steps, evaluations = cli.trainer.max_steps - start, evaluations_from(module, start)
     estimates = _estimates(list(_demands(module, gold, judged, steps, evaluations)))
@@ -78,14 +78,7 @@ def _demands(
 
 
 def _arbor_demand(arbor: ArborBufferCallback, module: GRPOModule, steps: int) -> cost.Demand:
-    groups, size = module.data.prompts_per_step, module.group_size
-    comparisons = min(math.ceil(3 * size / 2), math.comb(size, 2))  # to try one rubric on one group
-    drafting = min(arbor.induce_from or groups, groups) * 2 * (1 + comparisons)
-    per_step = {
-        "online": groups * 2 * comparisons + drafting + 1,  # the one consolidates
-        "no-memory": drafting,
-        "fixed": groups * len(arbor.memory.texts) * comparisons,
-    }[arbor.mode]
+    per_step = arbor.most_calls(module.data.prompts_per_step, module.group_size)
 
     def trial(response: str) -> object:
         task = cost.typical(module.data.train_tasks)

@@ -9,12 +9,13 @@ from typing import Any, NoReturn
 import torch
 import transformers
 import yaml
+from jsonargparse import set_parsing_settings
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from .. import callbacks  # noqa: F401 (so that a config can name them without their path)
 from ..data.module import RubricDataModule
-from ..errors import InputError, require
+from ..errors import InputError
 from ..module import GRPOModule
 from ..run.checkpoint import RunCheckpoint
 from ..run.console import show_messages
@@ -32,7 +33,6 @@ def fit(arguments: Sequence[str]) -> None:
 def validate(arguments: Sequence[str]) -> None:
     cli = RubricCLI("validate", arguments)
     cli.trainer.validate(cli.model, datamodule=cli.datamodule, ckpt_path=cli.config.ckpt_path, weights_only=True)
-    require(cli.datamodule.val_tasks, "There are no held-out tasks: see data.val and data.val_size.")
     print(f"The graded responses are in {cli.model.folder.samples('eval', cli.trainer.global_step)}")
 
 
@@ -61,6 +61,7 @@ class RubricCLI(LightningCLI):
     def __init__(self, command: str, arguments: Sequence[str]) -> None:
         _quieten_dependencies()
         show_messages()
+        set_parsing_settings(docstring_parse_attribute_docstrings=True)
         super().__init__(
             GRPOModule,
             RubricDataModule,

@@ -23,7 +23,7 @@ class LLMOptions:
     _: KW_ONLY
     params: dict[str, Any] = field(default_factory=dict)
     """More arguments for litellm, such as max_tokens or reasoning_effort. The temperature is 0 unless set here."""
-    concurrency: int = 64
+    concurrency: int = 256
     """The most requests in flight at once."""
     requests_per_minute: float | None = None
     """Space the requests evenly at this rate."""

@@ -16,18 +16,19 @@ from .decoder import Attend
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """[batch, heads, tokens, head_dim], where several query heads may share a key head."""
+    if q.is_cuda and q.shape[1] > k.shape[1]:  # the CUDA kernel that takes a mask cannot share them
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     # Not cuDNN's kernel, which builds and keeps a graph for every new length.
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        return scaled_dot_product_attention(q, k, v, mask)
+        return scaled_dot_product_attention(q, k, v, mask, enable_gqa=q.shape[1] > k.shape[1])
 
 
 def causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """One sequence, [tokens, heads, head_dim], whose last tokens are the queries."""
-    mask = causal_lower_right(len(q), len(k))
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    dtype = torch.float32 if q.is_cpu else q.dtype  # the CPU kernel's backward pass is far slower in bfloat16
-    queries, keys, values = (_heads_first(x.to(dtype)) for x in (q, k, v))
-    return sdpa(queries, keys, values, mask)[0].transpose(0, 1).to(q.dtype)
+    return sdpa(_heads_first(q), _heads_first(k), _heads_first(v), causal_lower_right(len(q), len(k)))[0].transpose(
+        0, 1
+    )
 
 
 def branch_by_branch(sizes: Sequence[Sequence[int]]) -> Attend:
@@ -35,7 +36,8 @@ def branch_by_branch(sizes: Sequence[Sequence[int]]) -> Attend:
     lengths = list(chain.from_iterable(sizes))
 
     def attend(_: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        spans = zip(q.split(lengths), k.split(lengths), v.split(lengths), strict=True)
+        dtype = torch.float32 if q.is_cpu else q.dtype  # the CPU kernel's backward pass is far slower in bfloat16
+        spans = zip(*(x.to(dtype).split(lengths) for x in (q, k, v)), strict=True)
         attended = []
         for tree in sizes:
             trunk_q, trunk_k, trunk_v = next(spans)
@@ -43,7 +45,7 @@ def branch_by_branch(sizes: Sequence[Sequence[int]]) -> Attend:
             for _ in tree[1:]:
                 own_q, own_k, own_v = next(spans)
                 attended.append(causal(own_q, torch.cat((trunk_k, own_k)), torch.cat((trunk_v, own_v))))
-        return torch.cat(attended)
+        return torch.cat(attended).to(q.dtype)
 
     return attend
 

@@ -81,7 +81,7 @@ class Cache:
             )
             seated = q[row].view(blocks - first, stride, k.shape[1], -1, q.shape[2]).transpose(1, 2)
             attended = sdpa(seated.flatten(2, 3), keys, values, mask)  # [blocks, key heads, queries, head_dim]
-            return attended.unflatten(2, (stride, -1)).transpose(1, 2).reshape(-1, *q.shape[1:])[seat]
+            return torch.unflatten(attended, 2, (stride, -1)).transpose(1, 2).reshape(-1, *q.shape[1:])[seat]
 
         return attend
 

@@ -47,7 +47,7 @@ def load_base(config: PolicyConfig, device: torch.device) -> Any:
     nf4 = config.quantize and BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
     )
-    model = AutoModelForCausalLM.from_pretrained(
+    model: Any = AutoModelForCausalLM.from_pretrained(
         config.name, dtype=dtype, device_map={"": device}, quantization_config=nf4
     )
     for module in model.modules():

@@ -7,12 +7,11 @@ from typing import Any, cast
 from lightning.pytorch.trainer.states import TrainerFn
 
 from ..data.module import RubricDataModule
-from ..errors import require
 from ..module import GRPOModule
 from ..policy.adapter import trainable
 from ..policy.model import Policy
 from ..policy.skeleton import skeleton
-from ..run.resume import own_state, read_checkpoint, require_same
+from ..run.resume import read_checkpoint
 from ..run.trainer import planned_evaluations
 
 
@@ -33,11 +32,8 @@ def rehearse(trainer: Any, module: GRPOModule, data: RubricDataModule) -> None:
 def resumed_step(module: GRPOModule, path: Path) -> int:
     """The step that the run goes on from. A checkpoint that `fit` would refuse is refused."""
     checkpoint = read_checkpoint(path)
-    step: int = checkpoint["global_step"]
-    saved, identity = own_state(checkpoint, path)["identity"], module.identity()
-    require_same(saved, identity, ["adapter"] if module.fork else saved | identity, path)
-    require(step <= module.trainer.max_steps, f"{path} is at step {step}: raise trainer.max_steps to go on.")
-    return step
+    module.require_match(checkpoint, path)
+    return int(checkpoint["global_step"])
 
 
 def evaluations_from(module: GRPOModule, step: int) -> int:

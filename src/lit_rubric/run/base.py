@@ -17,7 +17,7 @@ from . import trainer as loops
 from .dashboard import Dashboard
 from .folder import RunFolder, write_lines
 from .ledger import Ledger
-from .resume import CHECKPOINT_FORMAT, continues_in_place, own_state, require_same
+from .resume import CHECKPOINT_FORMAT, continues_in_place, lineage, own_state, require_same
 from .samples import Table, graded_rows, sample_tables
 
 _THE_POLICY = ["model.policy.name", "adapter"]
@@ -30,6 +30,7 @@ class RunModule(LightningModule):
     def __init__(self, budget: float | None, fork: bool) -> None:
         super().__init__()
         self.ledger, self.fork = Ledger(budget), fork
+        self.forked_from: str | None = None
         self.config_text: str | None = None
         """The command line's resolved config, to keep in the run's folder."""
         self.notes: dict[str, str] = {}
@@ -87,7 +88,8 @@ class RunModule(LightningModule):
     def prepare_trainer(self) -> None:
         loops.prepare(self.trainer)
         self._validated_step, self.notes, self.latest = None, {}, {}
-        self._homeless = [c for c in self.trainer.callbacks if isinstance(c, ModelCheckpoint) and c.dirpath is None]
+        checkpoints = (c for c in loops.callbacks_of(self.trainer) if isinstance(c, ModelCheckpoint))
+        self._homeless = [checkpoint for checkpoint in checkpoints if checkpoint.dirpath is None]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["lit_rubric"] = {
@@ -98,25 +100,27 @@ class RunModule(LightningModule):
             "ledger": self.ledger.state_dict(),
         }
 
+    def require_match(self, checkpoint: Mapping[str, Any], path: Path) -> None:
+        saved, identity = own_state(checkpoint, path)["identity"], self.identity()
+        binding = ["adapter"] if self.fork else saved | identity if self.fitting else _THE_POLICY
+        require_same(saved, identity, binding, path)
+        if self.fitting:
+            step = checkpoint["global_step"]
+            require(step <= self.trainer.max_steps, f"{path} is at step {step}: raise trainer.max_steps to go on.")
+
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        path, step = Path(self.trainer.ckpt_path or ""), checkpoint["global_step"]
-        state = own_state(checkpoint, path)
-        identity = self.identity()
-        binding = ["adapter"] if self.fork else state["identity"] | identity if self.fitting else _THE_POLICY
-        require_same(state["identity"], identity, binding, path)
+        path = Path(self.trainer.ckpt_path or "")
+        self.require_match(checkpoint, path)
+        state, step = checkpoint["lit_rubric"], checkpoint["global_step"]
+        self.forked_from = lineage(state, step) if self.fork else state["settings"]["forked_from"]
         checkpoint.pop("loops", None)
         loops.set_position(self.trainer, step)
         if not self.fitting:
             checkpoint.pop("callbacks", None)
         elif self.fork:
-            defenses = {
-                key
-                for key, settings in state["identity"]["defenses"].items()
-                if settings in identity["defenses"].values()
-            }
-            checkpoint["callbacks"] = {key: saved for key, saved in checkpoint["callbacks"].items() if key in defenses}
+            unchanged = dict(state["identity"]["defenses"].items() & self.identity()["defenses"].items())
+            checkpoint["callbacks"] = {key: saved for key, saved in checkpoint["callbacks"].items() if key in unchanged}
         else:
-            require(step <= self.trainer.max_steps, f"{path} is at step {step}: raise trainer.max_steps to go on.")
             self.ledger.load_state_dict(state["ledger"])
             self._validated_step = state["validated_step"]
             self._open(continues_in_place(path, step), step)

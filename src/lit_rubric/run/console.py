@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from .base import RunModule
 from .resume import describe
+from .trainer import callbacks_of
 
 log = logging.getLogger(__name__)
 
@@ -44,13 +45,13 @@ def show_messages() -> None:
 def install(trainer: Trainer) -> None:
     """Replaces Lightning's bar and model summary, which speak of epochs and would show only the adapter."""
     show_messages()
-    bars = [StepBar() if type(c) in (TQDMProgressBar, RichProgressBar) else c for c in trainer.callbacks]
-    trainer.callbacks = [callback for callback in bars if not isinstance(callback, ModelSummary)]
+    bars = [StepBar() if type(c) in (TQDMProgressBar, RichProgressBar) else c for c in callbacks_of(trainer)]
+    callbacks_of(trainer)[:] = [callback for callback in bars if not isinstance(callback, ModelSummary)]
 
 
 def announce(module: RunModule) -> None:
     defenses = module.identity()["defenses"]
-    others = [c for c in module.trainer.callbacks if c.state_key not in defenses]
+    others = [c for c in callbacks_of(module.trainer) if c.state_key not in defenses]
     observers = [describe(c) for c in others if not type(c).__module__.startswith(("lightning.", "lit_rubric.run."))]
     log.info("Defenses: %s", ", ".join(defenses.values()) or "none")
     log.info("Observers: %s", ", ".join(observers) or "none")
@@ -104,7 +105,7 @@ class StepBar(ProgressBar):
             disable=not self._enabled,
         )
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._show_figures(cast(RunModule, pl_module))
         self._bar.update()
 

@@ -34,7 +34,7 @@ class Ledger:
 
     def figures(self) -> dict[str, float]:
         """Running totals, and the mean latency since the last time."""
-        figures = {}
+        figures: dict[str, float] = {}
         for name, usage in self.state_dict().items():
             before, self._reported[name] = Counter(self._reported.get(name)), usage
             figures |= {f"judge/{name}/{key}": value for key, value in usage.items() if key != "seconds"}

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..errors import InputError, require
+from ..judges.cache import digest
 from .folder import RunFolder
 
 CHECKPOINT_FORMAT = 1
@@ -40,6 +41,11 @@ def require_same(saved: Mapping[str, Any], now: Mapping[str, Any], keys: Iterabl
     changes = "; ".join(f"{key} was {_show(saved.get(key))} and is now {_show(now.get(key))}" for key in changed)
     advice = "" if "adapter" in changed else " To start a new run from its weights, add --model.fork true."
     require(not changed, f"{path} does not match this run: {changes}.{advice}")
+
+
+def lineage(state: Mapping[str, Any], step: int) -> str:
+    """Names a checkpoint by its run's set-up. The seed is left out, so that forks of several seeds can be pooled."""
+    return f"step {step} of {digest([state['identity'] | {'seed': None}, state['settings']])[:8]}"
 
 
 def continues_in_place(path: Path, step: int) -> RunFolder | None:

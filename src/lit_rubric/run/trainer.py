@@ -1,6 +1,8 @@
 """Bends a plain Trainer to GRPO: endless data, one device, and an x axis that counts updates."""
 
-from lightning.pytorch import Trainer
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.trainer.states import TrainerFn
 
@@ -9,7 +11,7 @@ from ..errors import require
 DEFAULT_INTERVAL = 20
 
 
-def prepare(trainer: Trainer) -> None:
+def prepare(trainer: Any) -> None:
     """Refuses what would be computed wrongly or ignored, and replaces the defaults that assume epochs."""
     require(
         trainer.world_size == 1, f"lit-rubric trains on one device, not {trainer.world_size}: set trainer.devices to 1."
@@ -33,6 +35,11 @@ def prepare(trainer: Trainer) -> None:
         for logger in trainer.loggers
         if not (isinstance(logger, TensorBoardLogger) and logger.name == "lightning_logs")
     ]
+
+
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    """The trainer's own list, which Lightning does not declare to type checkers."""
+    return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
 
 
 def set_position(trainer: Trainer, step: int) -> None:
