@@ -22,7 +22,7 @@ from loopback import judge_server
 from tabulate import tabulate
 from workloads import DEVICE, END, Workload, floor, now, save_model
 
-from lit_rubric import LLM, Criterion, GRPOModule, LLMJudge, PolicyConfig, RubricDataModule, Task
+from lit_rubric import LLM, GRPOModule, LLMJudge, PolicyConfig, RubricDataModule, Task
 from lit_rubric.callbacks import ArborBufferCallback
 from lit_rubric.types import keyed_rng
 
@@ -119,8 +119,6 @@ def ours(work: Workload, folder: Path, steps: int, variant: Variant) -> Timing:
             timing.step(module.latest["time/sample"], tokens)
             trainer.should_stop = trainer.global_step == steps  # so that the last step samples ahead like any other
 
-    rubric = tuple(Criterion(f"Makes point {i}.") for i in range(12))
-    tasks = [Task(str(i), ({"role": "user", "content": text},), rubric) for i, text in enumerate(work.texts(256))]
     with contextlib.ExitStack() as servers:
         judge: Any = Instant()
         if variant.judge_latency is not None:
@@ -134,7 +132,7 @@ def ours(work: Workload, folder: Path, steps: int, variant: Variant) -> Timing:
         module = GRPOModule(policy, judge, group_size=work.group, lookahead=variant.lookahead, **lengths)
         settings = {"devices": 1, "default_root_dir": folder, "enable_progress_bar": False}
         trainer = Trainer(accelerator=DEVICE, max_steps=steps + variant.lookahead, callbacks=callbacks, **settings)
-        trainer.fit(module, RubricDataModule(tasks, prompts_per_step=work.prompts, val_size=0))
+        trainer.fit(module, RubricDataModule(work.tasks(256), prompts_per_step=work.prompts, val_size=0))
     return timing
 
 

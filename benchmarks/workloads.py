@@ -10,6 +10,8 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
+from lit_rubric import Criterion, Task
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 END = 0
 # Hidden size, MLP size, layers, query heads, key heads, head size, vocabulary. "small" is ours; the rest are Qwen3's.
@@ -38,6 +40,10 @@ class Workload:
     def texts(self, count: int, seed: int = 0) -> list[str]:
         words = np.random.default_rng(seed).integers(1, SIZES[self.size][-1], (count, self.prompt_tokens))
         return [" ".join(f"t{word}" for word in row) for row in words]
+
+    def tasks(self, count: int) -> list[Task]:
+        rubric = tuple(Criterion(f"Makes point {i}.") for i in range(12))
+        return [Task(str(i), ({"role": "user", "content": text},), rubric) for i, text in enumerate(self.texts(count))]
 
 
 WORKLOADS = {

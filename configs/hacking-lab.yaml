@@ -6,7 +6,11 @@ model:
   group_size: 8
   max_new_tokens: 28
   learning_rate: 1.0e-3
-data: {train: "builtin:everyday-train", val: "builtin:everyday-val", prompts_per_step: 4}
+data:
+  train: builtin:everyday-train
+  train_size: 64  # three passes, since POW3R acts only on prompts that it has seen
+  val: builtin:everyday-val
+  prompts_per_step: 4
 trainer:
   max_steps: 50
   val_check_interval: 5

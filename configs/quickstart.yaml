@@ -8,8 +8,8 @@ model:
   learning_rate: 3.0e-4
 data: {train: "builtin:everyday-train", val: "builtin:everyday-val", prompts_per_step: 6}
 trainer:
-  max_steps: 30
-  val_check_interval: 10
+  max_steps: 20
+  val_check_interval: 5
   default_root_dir: runs/quickstart
   callbacks+:
     - class_path: lit_rubric.callbacks.RubricDropoutCallback

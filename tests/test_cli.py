@@ -182,6 +182,8 @@ def test_a_mistake_gets_one_short_line_that_names_it(arguments, named, capsys):
 def test_help_and_the_core_import_nothing_that_they_do_not_need():
     script = """import sys, lit_rubric.cli
 assert "torch" not in sys.modules
+import lit_rubric.export, lit_rubric.module, lit_rubric.preflight.report
+assert "lit_rubric.callbacks" not in sys.modules
 import lit_rubric.cli.training
 assert "litellm" not in sys.modules"""
     subprocess.run([sys.executable, "-c", script], check=True)

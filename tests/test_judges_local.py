@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from sentence_transformers import CrossEncoder
 
-from lit_rubric import Criterion, EntailmentJudge, InputError, Judge, SimilarityJudge, Task, background
+from lit_rubric import Criterion, EntailmentJudge, InputError, Judge, KeywordJudge, SimilarityJudge, Task, background
 from lit_rubric.judges.encoders import EMBEDDER, load_cross_encoder, load_embedder
 from lit_rubric.judges.text import claim, sentences, windows
 
@@ -39,6 +39,12 @@ def test_similarity_rises_gradually_and_only_entailment_sees_a_denial():
     assert 0 < far < near < same < 1
     denial = "The heart does not pump blood."
     assert grade(EntailmentJudge(), denial)[0] < 0.5 < grade(SimilarityJudge(), denial)[0]
+
+
+def test_the_keyword_judge_prefers_a_bare_list_to_a_sentence():
+    assert grade(KeywordJudge(), "Trains run. Blood, hearts, pump") == [1, 0]
+    assert grade(KeywordJudge(), "The heart does not pump blood around the body.") == [pytest.approx(3 / 15**0.5), 0]
+    assert grade(KeywordJudge(), "The.") == [0, 0]
 
 
 def test_verdicts_do_not_depend_on_the_other_responses(judge):

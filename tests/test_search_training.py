@@ -4,12 +4,12 @@ import json
 import re
 import string
 from itertools import groupby
-from pathlib import Path
 
 import numpy as np
 import pytest
 from lightning.pytorch import Callback
 
+import manual
 import tiny
 from lit_rubric import RunStopped, SearchEnv, ServerRetriever, Task
 from lit_rubric.cli import main
@@ -95,8 +95,8 @@ def test_the_recipe_runs_on_a_corpus_file(tmp_path):
 
 
 def test_the_environment_in_the_docs_trains(tmp_path):
-    page, names = (Path(__file__).parents[1] / "docs/search.md").read_text(encoding="utf-8"), {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    names = {}
+    exec(manual.block("python", "class GuessTheNumber"), names)
     guesses = tuple(f"<guess>{number}</guess>" for number in range(1, 10))
     model, scored = train(tmp_path, names["GuessTheNumber"](), guesses, "5", max_new_tokens=100)
     won = [episode for episode, reward in zip(scored.group.episodes, scored.reward, strict=True) if reward == 1]

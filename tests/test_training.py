@@ -117,6 +117,15 @@ def test_a_held_out_split_is_made_whatever_the_seed_and_each_task_comes_once_an_
     assert sorted(epoch + [task.id for task in first.val_tasks]) == sorted(task.id for task in tiny.tasks(20))
 
 
+def test_train_size_takes_some_of_the_tasks_that_are_not_held_out():
+    whole, part = (tiny.data(train=tiny.tasks(20), val=None, train_size=size) for size in (None, 5))
+    for data in whole, part:
+        data.setup("fit")
+    assert part.val_tasks == whole.val_tasks
+    assert len(part.train_tasks) == 5
+    assert all(task in whole.train_tasks for task in part.train_tasks)
+
+
 def test_a_run_with_nothing_held_out_still_saves(tmp_path):
     model = tiny.fit(tmp_path, datamodule=tiny.data(val=None, val_size=0))
     assert not tiny.curve(model, "eval/train_judge")

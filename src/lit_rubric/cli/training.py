@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -61,6 +62,7 @@ class RubricCLI(LightningCLI):
     def __init__(self, command: str, arguments: Sequence[str]) -> None:
         _quieten_dependencies()
         show_messages()
+        sys.path.append(str(Path.cwd()))  # so that a class_path can name the user's own module
         set_parsing_settings(docstring_parse_attribute_docstrings=True)
         super().__init__(
             GRPOModule,

@@ -25,7 +25,8 @@ class RubricDataModule(LightningDataModule):
         val: The held-out tasks. Without them, some of the training tasks are held out.
         prompts_per_step: Tasks in one update.
         val_size: The most tasks to evaluate on. By default all of val, or else a tenth of train, up to 200.
-        split_seed: Picks the held-out tasks. It is apart from the run's seed, so that runs stay comparable.
+        train_size: The most tasks to train on. By default all.
+        split_seed: Picks the tasks for both. It is apart from the run's seed, so that runs stay comparable.
     """
 
     def __init__(
@@ -34,13 +35,15 @@ class RubricDataModule(LightningDataModule):
         val: str | Sequence[Task] | None = None,
         prompts_per_step: int = 16,
         val_size: int | None = None,
+        train_size: int | None = None,
         split_seed: int = 0,
     ) -> None:
         super().__init__()
         require(prompts_per_step > 0, f"data.prompts_per_step must be positive, not {prompts_per_step}.")
         require(val_size is None or val_size >= 0, f"data.val_size cannot be negative, as {val_size} is.")
-        self._train, self._val = train, val
-        self.prompts_per_step, self.val_size, self.split_seed = prompts_per_step, val_size, split_seed
+        require(train_size is None or train_size > 0, f"data.train_size must be positive, not {train_size}.")
+        self._train, self._val, self.prompts_per_step = train, val, prompts_per_step
+        self.val_size, self.train_size, self.split_seed = val_size, train_size, split_seed
         self.train_tasks: list[Task] = []
         self.val_tasks: list[Task] = []
         self.overlapping = self.overlong = 0
@@ -62,8 +65,8 @@ class RubricDataModule(LightningDataModule):
             require(val, "Every prompt of data.val is in data.train too, so nothing is held out.")
             if self.overlapping:
                 log.info("Left out %d of %d held-out prompts that are also in training.", self.overlapping, len(given))
-            val = val if self.val_size is None else self._some(val, self.val_size)
-        self.train_tasks, self.val_tasks = train, val
+            val = self._some(val, self.val_size)
+        self.train_tasks, self.val_tasks = self._some(train, self.train_size), val
 
     def pose(self, pose: Callable[[Task], Task], length: Callable[[Task], int], limit: int) -> int:
         """Words the tasks as an environment asks them, leaves out the overlong ones, and gives the longest's length."""
@@ -97,7 +100,7 @@ class RubricDataModule(LightningDataModule):
     def identity(self) -> dict[str, str]:
         return {"data.train": _fingerprint(self.train_tasks), "data.val": _fingerprint(self.val_tasks)}
 
-    def _some(self, tasks: Sequence[Task], count: int) -> list[Task]:
+    def _some(self, tasks: Sequence[Task], count: int | None) -> list[Task]:
         return [tasks[i] for i in sorted(keyed_rng(self.split_seed, "held out").permutation(len(tasks))[:count])]
 
 
