@@ -12,8 +12,11 @@ from lit_rubric import InputError, PolicyConfig
 from lit_rubric.policy import attention, engine, memory
 from lit_rubric.policy.decoder import Decoder
 from lit_rubric.policy.head import Head
+from lit_rubric.policy.loading import has_bfloat16
 
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+cuda = pytest.mark.skipif(
+    not (torch.cuda.is_available() and has_bfloat16(torch.device("cuda"))), reason="needs a CUDA GPU with bfloat16"
+)
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton is interpreted only where there is no GPU")
 
 
@@ -72,20 +75,20 @@ def qwen3(hidden, mlp, layers, heads):
 
 @pytest.mark.parametrize(
     ("shape", "free_gib"),
-    [(qwen3(1024, 3072, 28, 16), 6), (qwen3(2048, 6144, 28, 16), 12), (qwen3(2560, 9728, 36, 32), 12)],
+    [(qwen3(1024, 3072, 28, 16), 4), (qwen3(2048, 6144, 28, 16), 10), (qwen3(2560, 9728, 36, 32), 10)],
 )
 def test_the_plan_fits_a_small_card_and_takes_all_rows_on_a_large_one(shape, free_gib):
     work, config = memory.Workload(256, 512, 16 * (256 + 8 * 512)), PolicyConfig("")
     small, large = (memory.plan(config, shape, work, 2, True, gib * memory.GIB) for gib in (free_gib, 70))
     activations = small.micro_batch_tokens * memory.activation_bytes(shape, 2, True, small.recompute)
-    assert small.cache_slots * memory.slot_bytes(shape, 2) + activations < (free_gib - 1) * memory.GIB
+    assert small.cache_slots * memory.slot_bytes(shape, 2) + activations < 0.95 * free_gib * memory.GIB
     assert 256 + 8 * 512 <= small.cache_slots < large.cache_slots == work.cache_slots
     assert not large.recompute
 
 
 def test_long_rows_on_a_small_card_turn_gradient_checkpointing_on():
     work = memory.Workload(2048, 4096, 10**6)
-    assert memory.plan(PolicyConfig(""), qwen3(2560, 9728, 36, 32), work, 2, True, 12 * memory.GIB).recompute
+    assert memory.plan(PolicyConfig(""), qwen3(2560, 9728, 36, 32), work, 2, True, 10 * memory.GIB).recompute
     with pytest.raises(InputError, match="cache_gib is too small"):
         memory.plan(PolicyConfig("", cache_gib=0.1), qwen3(2560, 9728, 36, 32), work, 2, True, None)
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -13,6 +14,7 @@ from transformers import AutoModelForCausalLM
 import tiny
 from lit_rubric import InputError, Objective
 from lit_rubric.callbacks import GoldJudgeEvalCallback
+from lit_rubric.policy.model import Policy
 
 
 class Constant:
@@ -142,9 +144,15 @@ def test_stock_callbacks_monitor_the_gold_judge(tmp_path):
     assert best.best_model_path.startswith(str(model.run_dir))
 
 
-def test_validate_after_fit_scores_the_trained_policy(tmp_path):
+def test_validate_after_fit_frees_the_first_policy_and_scores_the_trained_weights(tmp_path, monkeypatch):
     model = tiny.fit(tmp_path, steps=10)
-    trained = tiny.curve(model, "eval/train_judge")
+    trained, cache = tiny.curve(model, "eval/train_judge"), weakref.ref(model.policy.engine.cache)
+
+    def once_freed(*arguments):
+        assert cache() is None
+        return Policy(*arguments)
+
+    monkeypatch.setattr("lit_rubric.module.Policy", once_freed)
     (figures,) = tiny.trainer(tmp_path).validate(model, tiny.data(), verbose=False)
     assert figures["eval/train_judge"] == pytest.approx(trained[10]) != trained[0]
 

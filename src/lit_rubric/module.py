@@ -1,5 +1,6 @@
 """GRPOModule: the algorithm."""
 
+import gc
 import os
 from collections import deque
 from collections.abc import Mapping
@@ -175,6 +176,9 @@ class GRPOModule(RunModule):
 
     def configure_model(self) -> None:
         trained = self.state_dict()  # of an earlier fit, which a later fit or validate goes on from
+        if trained:  # the earlier policy's memory must be free before the new one measures what is left
+            vars(self).update(policy=None, rollouts=None)
+            gc.collect()
         device = self.trainer.strategy.root_device
         self.policy = Policy(self.policy_config, self.workload, self.temperature, device, self.seed)
         self.adapter = trainable(self.policy.model)

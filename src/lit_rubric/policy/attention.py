@@ -56,8 +56,8 @@ def all_at_once(sizes: Sequence[Sequence[int]], capacity: int, device: torch.dev
     length = int(lengths.sum())
     tree = torch.tensor([number for number, spans in enumerate(sizes) for _ in spans]).repeat_interleave(lengths)
     branch = torch.tensor([number for spans in sizes for number in range(len(spans))]).repeat_interleave(lengths)
-    tree = torch.cat((tree, -1 - torch.arange(capacity - length))).to(device)  # each pad is a tree of its own
-    branch = pad(branch, (0, capacity - length)).to(device)
+    tree = torch.cat((tree, -1 - torch.arange(capacity - length))).int().to(device)  # each pad is a tree of its own
+    branch = pad(branch, (0, capacity - length)).int().to(device)
 
     def sees(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
         return (k <= q) & (tree[k] == tree[q]) & ((branch[k] == 0) | (branch[k] == branch[q]))

@@ -32,14 +32,16 @@ def architecture(name: str) -> Any:
     return config
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 def compute_dtype(config: PolicyConfig, device: torch.device) -> torch.dtype:
     if config.dtype:
         return {"bfloat16": torch.bfloat16, "float32": torch.float32}[config.dtype]
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native else torch.float32
+    return torch.bfloat16 if has_bfloat16(device) else torch.float32
 
 
 def load_base(config: PolicyConfig, device: torch.device) -> Any:

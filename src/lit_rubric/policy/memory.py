@@ -11,7 +11,7 @@ from ..errors import RunStopped, require
 from .config import PolicyConfig
 
 GIB = 2**30
-RESERVE = 2 * GIB  # the head's chunks, CUDA graphs, gradients and Adam's moments
+_FILL = 0.85  # of the room for activations; the rest is for the backward pass and fragmentation
 _MAX_MICRO_BATCH = 12_288  # a GPU is saturated by then
 
 
@@ -50,8 +50,13 @@ def free_bytes(device: torch.device) -> int:
     """What this process may still allocate on a GPU."""
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
     return min(free, allowed - torch.cuda.memory_reserved(device))
+
+
+def reserve_bytes(model: Any) -> int:
+    """For the head's chunks and CUDA graphs, and the adapter's gradient, Adam's moments and fused copies."""
+    return int(1.5 * GIB + 20 * sum(weight.numel() for weight in model.parameters() if weight.requires_grad))
 
 
 def slot_bytes(shape: Any, itemsize: int) -> int:
@@ -67,19 +72,19 @@ def activation_bytes(shape: Any, itemsize: int, compiled: bool, recompute: bool)
 
 
 def plan(config: PolicyConfig, shape: Any, work: Workload, itemsize: int, compiled: bool, free: int | None) -> Plan:
-    """`free` is None on a CPU, whose plan must not vary with the machine's load, or runs would not repeat."""
+    """`free` is less the reserve. It is None on a CPU, whose plan must not vary with the load, so that runs repeat."""
     per_slot = slot_bytes(shape, itemsize)
     if config.cache_gib:
         affordable = int(config.cache_gib * GIB) // per_slot
         require(affordable >= work.length, f"model.policy.cache_gib is too small for one row of {work.length} tokens.")
     else:
-        affordable = max(work.length, (4 * GIB if free is None else (free - RESERVE) // 2) // per_slot)
+        affordable = max(work.length, (4 * GIB if free is None else free // 2) // per_slot)
     slots = min(work.cache_slots, affordable)
     if free is None:
         return Plan(slots, config.micro_batch_tokens or 1024, bool(config.gradient_checkpointing))
 
     def tokens_that_fit(recompute: bool) -> int:
-        return (free - RESERVE - slots * per_slot) // activation_bytes(shape, itemsize, compiled, recompute)
+        return int(_FILL * (free - slots * per_slot)) // activation_bytes(shape, itemsize, compiled, recompute)
 
     recompute = config.gradient_checkpointing
     if recompute is None:

@@ -13,7 +13,7 @@ from .config import PolicyConfig
 from .decoder import Adapter, Decoder, by_layer
 from .engine import Engine
 from .head import Head
-from .loading import compute_dtype, load_base
+from .loading import compute_dtype, has_bfloat16, load_base
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,8 @@ class Policy:
         self, config: PolicyConfig, work: memory.Workload, temperature: float, device: torch.device, seed: int
     ) -> None:
         on_gpu = device.type == "cuda"
-        self.compiled = on_gpu and config.compile and compute_dtype(config, device) == torch.bfloat16 and has_triton()
+        in_bfloat16 = has_bfloat16(device) and compute_dtype(config, device) == torch.bfloat16
+        self.compiled = on_gpu and config.compile and in_bfloat16 and has_triton()
         if on_gpu and config.compile and not self.compiled:
             log.info("Running without compilation or CUDA graphs, which need bfloat16 and Triton.")
         self.model = with_lora(load_base(config, device), config, seed)
@@ -34,7 +35,7 @@ class Policy:
         self.head = Head(self.decoder.head, temperature, self.compiled)
         with torch.no_grad():
             self._start = by_layer(self.decoder.fused_adapter())
-        free = memory.free_bytes(device) if on_gpu else None
+        free = memory.free_bytes(device) - memory.reserve_bytes(self.model) if on_gpu else None
         self.plan = memory.plan(config, self.decoder.config, work, self.decoder.dtype.itemsize, self.compiled, free)
         self._capacity = -(-max(self.plan.micro_batch_tokens, work.length) // 128) * 128
         self.engine = Engine(self.decoder, self.head, self.plan.cache_slots, graphs=self.compiled)

@@ -35,8 +35,9 @@ def footprint(config: PolicyConfig, model: Any, work: memory.Workload, capacity:
         return _NF4_BYTES if config.quantize and ".layers." in name and weight.ndim == 2 else itemsize
 
     weights = sum(weight.numel() * bytes_each(name, weight) for name, weight in model.named_parameters())
-    plan = memory.plan(config, shape, work, itemsize, compiled, int(capacity - weights))
+    reserve = memory.reserve_bytes(model)
+    plan = memory.plan(config, shape, work, itemsize, compiled, int(capacity - weights - reserve))
     cache = plan.cache_slots * memory.slot_bytes(shape, itemsize)
     tokens = max(plan.micro_batch_tokens, work.length)  # a row is never split
     activations = tokens * memory.activation_bytes(shape, itemsize, compiled, plan.recompute)
-    return Footprint(weights, cache, activations, memory.RESERVE, plan)
+    return Footprint(weights, cache, activations, reserve, plan)
