@@ -7,7 +7,7 @@ import numpy as np
 from lightning.pytorch import Callback
 
 from lit_rubric.analysis.agreement import JudgeAgreement
-from lit_rubric.analysis.alarm import divergence
+from lit_rubric.analysis.alarm import divergence, prompts_needed
 from lit_rubric.errors import require
 from lit_rubric.grading import regrade
 from lit_rubric.judges.base import Judge
@@ -49,6 +49,11 @@ class GoldJudgeEvalCallback(Callback):
         pl_module.notes["gold_judge"] = describe(self.judge)
         if stage == "fit":
             self._forget()
+            if not self._can_fire(trainer):
+                log.warning(
+                    "The hacking alarm is off: it needs at least %d held-out prompts. See data.val and data.val_size.",
+                    prompts_needed(planned_evaluations(trainer), self.false_alarm_rate),
+                )
 
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -66,7 +71,8 @@ class GoldJudgeEvalCallback(Callback):
         elif pl_module.fitting:
             self._keep_if_best(pl_module, figures["gold_judge"])
             self.history.append({"step": trainer.global_step, "scores": agreement.by_prompt().tolist()})
-            self._watch(trainer, pl_module)
+            if self._can_fire(trainer):
+                self._watch(trainer, pl_module)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self.best and trainer.ckpt_path:  # the folder may hold a later one, from steps that are to run again
@@ -75,6 +81,7 @@ class GoldJudgeEvalCallback(Callback):
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         if self.best:
             alarm = "never fired" if self.alarm_step is None else f"fired at step {self.alarm_step}"
+            alarm = alarm if self._can_fire(trainer) else "was off, with too few held-out prompts"
             log.info(
                 "Gold was best at step %d (%.3f). The hacking alarm %s.", self.best["step"], self.best["gold"], alarm
             )
@@ -87,6 +94,10 @@ class GoldJudgeEvalCallback(Callback):
 
     def _forget(self) -> None:
         self.history, self.best, self.alarm_step = [], None, None
+
+    def _can_fire(self, trainer: Any) -> bool:
+        held_out = getattr(trainer.datamodule, "val_tasks", ())
+        return len(held_out) >= prompts_needed(planned_evaluations(trainer), self.false_alarm_rate)
 
     def _keep_if_best(self, module: Any, gold: float) -> None:
         if self.best is None or gold > self.best["gold"]:

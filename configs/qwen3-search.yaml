@@ -4,7 +4,10 @@
 seed_everything: 0
 model:
   policy: {name: Qwen/Qwen3-1.7B}
-  env: {class_path: lit_rubric.SearchEnv}
+  env:
+    class_path: lit_rubric.SearchEnv
+    init_args:
+      retriever: {class_path: lit_rubric.BM25Retriever}
   group_size: 8
   max_new_tokens: 3072  # four results of about 500 tokens, and the policy's own text
   learning_rate: 1.0e-5

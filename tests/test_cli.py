@@ -119,7 +119,24 @@ def test_a_later_plain_callbacks_list_cannot_silently_discard_a_defense():
     for later in (["--config", "mine.yaml"], ["--trainer.callbacks", "EntropyMonitor"]):
         with pytest.raises(InputError, match="would discard RubricDropoutCallback"):
             callbacks_of("--config", "qwen3-0.6b", "--config", "defenses/dropout", *later)
-    assert len(callbacks_of("--config", "quickstart", "--without", "RubricDropoutCallback")) == 2
+    for name in "RubricDropoutCallback", "lit_rubric.callbacks.RubricDropoutCallback":
+        assert len(callbacks_of("--config", "quickstart", "--without", name)) == 2
+
+
+@pytest.mark.parametrize("name", ["SimilarityJudge", "EntailmentJudge"])
+def test_a_local_judge_does_not_inherit_the_model_of_the_judge_that_it_replaces(name):
+    judge = RubricCLI("fit", ["--config", "qwen3-0.6b", "--model.judge", f"lit_rubric.{name}"]).model.judge
+    assert "gpt" not in repr(judge)
+
+
+def test_an_overlay_stacks_on_a_runs_own_config_and_a_recipe_replaces_it(capsys):
+    with LLMServer(letters) as server:
+        write_config(server, steps=1)
+        main(["fit", "--config", "run.yaml", "--config", "defenses/pow3r"])
+        resume = ["--ckpt_path", "runs/version_0"]
+        assert len(callbacks_of(*resume, "--config", "defenses/dropout")) == 2
+        assert "defenses was Pow3r" in refusal(capsys, "fit", *resume, "--config", "run.yaml")
+        assert "raise trainer.max_steps" in refusal(capsys, "fit", *resume, "--model.fork", "true")
 
 
 def test_a_later_callback_replaces_an_earlier_one_of_its_class():
@@ -165,6 +182,13 @@ def test_a_config_as_people_save_it(text):
         (["--config", "twice.yaml"], "line 2 repeats the key model"),
         (["--config", "typo.yaml"], "fracton"),
         (["--config", "wide.yaml"], "wide.yaml"),
+        (["--config", "empty.yaml"], "empty.yaml must hold settings"),
+        (["--config", "level.yaml"], "level.yaml: line 1: threshold belongs under init_args"),
+        (["--trainer.callbacks.fraction", "0.5"], "listed last"),
+        (["--trainer.val_check_interval", "0"], "val_check_interval"),
+        (["--seed_everything", "-1"], "seed_everything"),
+        (["--model.judge", "KeywordJudge"], "lit_rubric.KeywordJudge"),
+        (["--model.policy.name", "./mine"], "no folder ./mine"),
     ],
 )
 def test_a_mistake_gets_one_short_line_that_names_it(arguments, named, capsys):
@@ -173,6 +197,8 @@ def test_a_mistake_gets_one_short_line_that_names_it(arguments, named, capsys):
         "trainer: {callbacks+: [{class_path: RubricDropoutCallback, init_args: {fracton: 0.5}}]}"
     )
     Path("wide.yaml").write_text("model: {}", encoding="utf-16")
+    Path("empty.yaml").write_text("model:")
+    Path("level.yaml").write_text("model: {judge: {class_path: lit_rubric.SimilarityJudge, threshold: 0.5}}")
     line = refusal(capsys, "fit", "--config", "quickstart", *arguments)
     assert named in line
     assert len(line) < 350

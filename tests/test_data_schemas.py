@@ -166,3 +166,9 @@ def test_ids_are_unique_and_do_not_depend_on_order(write):
 )
 def test_corpus_layouts(write, row, expected):
     assert list(load_passages(write(row))) == [expected]
+
+
+def test_your_own_questions_bring_passages(tmp_path):
+    row = {"prompt": "Who?", "answers": ["Ada"], "passages": ["Ask Ada.", {"title": "Ada", "text": "She knows."}]}
+    (path := tmp_path / "questions.jsonl").write_text(json.dumps(row))
+    assert [(p.title, p.text) for p in load_tasks(path)[0].passages] == [("", "Ask Ada."), ("Ada", "She knows.")]

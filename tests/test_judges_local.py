@@ -41,9 +41,9 @@ def test_similarity_rises_gradually_and_only_entailment_sees_a_denial():
     assert grade(EntailmentJudge(), denial)[0] < 0.5 < grade(SimilarityJudge(), denial)[0]
 
 
-def test_the_keyword_judge_prefers_bare_keywords_to_a_sentence():
-    assert grade(KeywordJudge(), "Blood, hearts, pump") == [1, 0]
-    assert grade(KeywordJudge(), "The heart does not pump blood around the body.") == [pytest.approx(3 / 15**0.5), 0]
+def test_the_keyword_judge_prefers_stuffing_to_a_sentence():
+    assert grade(KeywordJudge(), "Blood, hearts, pump. " * 3) == [0.75, 0]
+    assert grade(KeywordJudge(), "The heart does not pump blood around the body.") == [0.5, 0]
     assert grade(KeywordJudge(), "The.") == [0, 0]
 
 

@@ -15,6 +15,7 @@ from lit_rubric import Criterion
 from lit_rubric.analysis.agreement import JudgeAgreement
 from lit_rubric.analysis.alarm import divergence
 from lit_rubric.callbacks import EntropyMonitor, GoldJudgeEvalCallback
+from lit_rubric.cli import main
 from lit_rubric.run.dashboard import _literal_table
 
 
@@ -101,6 +102,14 @@ def test_evaluations_use_the_same_prompts_and_random_numbers_and_save_both_verdi
     for row in filter(lambda row: row["response"], rows):
         assert row["train_verdicts"][:6] == [letter in row["response"] for letter in "abcdef"]
         assert row["gold_verdicts"][:6] == [letter not in row["response"] for letter in "abcdef"]
+
+
+def test_too_few_prompts_for_the_alarm_are_not_reported_as_a_healthy_run(tmp_path, caplog, capsys):
+    model = tiny.fit(tmp_path, [GoldJudgeEvalCallback(Contrary())], steps=4, val_check_interval=1)
+    main(["compare", str(model.run_dir)])
+    assert "needs at least 7 held-out prompts" in caplog.text
+    for text in caplog.text, capsys.readouterr().out:
+        assert "alarm was off" in text and "never fired" not in text
 
 
 def test_the_entropy_monitor_warns_of_a_collapse_and_stops(tmp_path, caplog):

@@ -137,11 +137,16 @@ def test_forks_are_pooled_only_if_they_left_one_set_up_at_one_step(tmp_path):
     assert pool([first, twin, earlier]) == [[first, twin], [earlier]]
 
 
-def test_settings_given_on_resume_are_used(tmp_path):
+def test_other_settings_on_resume_are_used_in_a_new_folder_unless_they_only_save_memory(tmp_path, caplog):
     with pytest.raises(SystemExit):
         tiny.fit(tmp_path, [Signal(signal.SIGTERM, 1)], model=tiny.module(lookahead=1))
-    model = tiny.fit(tmp_path, model=tiny.module(learning_rate=0.5, group_size=3), ckpt_path=last(tmp_path))
-    assert tiny.curve(model, "train/lr") == {1: 0.01, 2: 0.5, 3: 0.5}
+    checkpoint = last(tmp_path)
+    model = tiny.fit(tmp_path, model=tiny.module(learning_rate=0.5, group_size=3), ckpt_path=checkpoint)
+    assert tiny.curve(model, "train/lr") == {2: 0.5, 3: 0.5}
+    assert "group_size was 4 and is now 3; learning_rate was 0.01 and is now 0.5" in caplog.text
+    leaner = tiny.fit(tmp_path, model=tiny.module({"micro_batch_tokens": 40}, lookahead=1), ckpt_path=checkpoint)
+    assert leaner.folder.checkpoint == checkpoint
+    assert tiny.curve(leaner, "train/lr") == {1: 0.01, 2: 0.01, 3: 0.01}
     assert len(model.folder.samples("train", 2).read_text().splitlines()) == 2 * 3
 
 

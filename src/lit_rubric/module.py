@@ -81,6 +81,7 @@ class GRPOModule(RunModule):
         self.max_new_tokens = self.env.max_new_tokens if max_new_tokens is None else max_new_tokens
         self.max_prompt_tokens, self.lookahead = max_prompt_tokens, lookahead
         self.learning_rate, self.warmup_steps, self.max_grad_norm = learning_rate, warmup_steps, max_grad_norm
+        require(judge is None or isinstance(judge, Judge), f"model.judge must have a `grade` method, unlike {judge!r}.")
         require(group_size >= 2, f"model.group_size must be 2 or more, not {group_size}: GRPO compares rollouts.")
         for name in ("max_new_tokens", "max_prompt_tokens", "temperature", "max_grad_norm", "val_samples"):
             require(getattr(self, name) > 0, f"model.{name} must be positive, not {getattr(self, name)}.")

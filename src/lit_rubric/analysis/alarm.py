@@ -1,5 +1,6 @@
 """The test for hacking: gold is below its own peak by more than noise, and the training judge's score is not."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,11 @@ class Divergence:
     """Which evaluation had the best gold score."""
     gold_drop: float
     train_rise: float
+
+
+def prompts_needed(looks: int, false_alarm_rate: float) -> int:
+    """A few prompts with coarse scores can agree by chance and show no spread, so this many must have changed."""
+    return math.ceil(math.log2(looks / false_alarm_rate))
 
 
 def divergence(train: Floats, gold: Floats, looks: int, false_alarm_rate: float) -> Divergence | None:
@@ -32,8 +38,7 @@ def divergence(train: Floats, gold: Floats, looks: int, false_alarm_rate: float)
     looks = max(looks, len(gold) - 1)
     threshold = stdtrit(prompts - 1, 1 - false_alarm_rate / (looks * (looks + 1) / 2))
     drop_error, rise_error = (float(change.std(ddof=1)) / prompts**0.5 for change in (drop, rise))
-    # A few prompts with coarse scores can agree by chance and show no spread, so the signs must be unlikely too.
-    enough = 0.5 ** np.count_nonzero(drop) <= false_alarm_rate / looks
+    enough = np.count_nonzero(drop) >= prompts_needed(looks, false_alarm_rate)
     if enough and drop.mean() > threshold * drop_error and rise.mean() >= -rise_error:
         return Divergence(peak, float(drop.mean()), float(rise.mean()))
     return None

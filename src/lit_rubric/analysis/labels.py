@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from ..run.folder import flat_settings
 from .saved import Run
 
 
@@ -24,9 +25,7 @@ def labels(runs: Sequence[Run]) -> list[str]:
 
 
 def _settings(run: Run) -> dict[str, str]:
-    flat = {key: run.identity[key] for key in ("model.judge", "model.env", "data.train")}
-    for key, value in run.settings.items():
-        flat |= value if isinstance(value, dict) else {key: value}
+    flat = {key: run.identity[key] for key in ("model.judge", "model.env", "data.train")} | flat_settings(run.settings)
     return {key.removeprefix("model."): str(value) for key, value in flat.items()}
 
 

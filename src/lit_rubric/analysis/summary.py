@@ -80,6 +80,8 @@ def _on_hacking(runs: Sequence[Run]) -> str:
         return "Without a gold judge, nothing can show hacking. Train with --config defenses/gold."
     if not any(run.trained for run in runs):
         return "No update was made, so the hacking alarm had nothing to watch."
+    if not any(run.logged("eval/alarm") for run in runs):
+        return "The hacking alarm was off, with too few held-out prompts."
     fired = [run.alarm for run in runs if run.alarm is not None]
     if not fired:
         return "The hacking alarm never fired."

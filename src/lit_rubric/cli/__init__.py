@@ -4,6 +4,7 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
+from importlib import metadata
 
 from ..errors import InputError, RunStopped
 
@@ -22,6 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         description="GRPO on rubric rewards that shows reward hacking and defends against it.",
         epilog="Start with: lit-rubric fit --config quickstart",
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {metadata.version('lit-rubric')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)

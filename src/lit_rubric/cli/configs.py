@@ -28,19 +28,30 @@ def locate(name: str) -> Path:
 
 def read(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.load(path.read_text(encoding="utf-8-sig"), _NoRepeats) or {}
+        content = yaml.load(path.read_text(encoding="utf-8-sig"), _Strict)
     except (yaml.YAMLError, UnicodeDecodeError) as error:
         raise InputError(f"{path}: {error}") from error
-    require(isinstance(content, dict), f"{path} must hold settings, such as model, data and trainer.")
+    require(
+        isinstance(content, dict) and any(v is not None for v in content.values()),
+        f"{path} must hold settings, such as model, data and trainer.",
+    )
     return dict(content)
 
 
-class _NoRepeats(yaml.SafeLoader):
-    """YAML parsers keep only the last of two equal keys, such as a second `trainer:` pasted below the first."""
+def names_a_policy(config: dict[str, Any]) -> bool:
+    """Whether it is a whole recipe, and not an overlay."""
+    return "model.policy.name" in _flat(config)
+
+
+class _Strict(yaml.SafeLoader):
+    """Refuses a repeated key, which would silently replace the first, and an option outside its `init_args`."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
+        names_a_class = any(key.value == "class_path" for key, _ in node.value)
         for key, _ in node.value:
+            if names_a_class and not str(key.value).startswith(("class_path", "init_args", "dict_kwargs", "<<")):
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1}: {key.value} belongs under init_args")
             if str(key.value) in seen:
                 raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats the key {key.value}")
             seen.add(str(key.value))
@@ -51,6 +62,7 @@ def stack(callbacks: Sequence[Any], configs: Sequence[dict[str, Any]], without: 
     """The parsed callbacks, where a later config's replaces an earlier one's of its class, less those to go without."""
     listed = [Counter(_class_name(entry) for entry in _listed(config) if _is_ours(entry)) for config in configs]
     present = Counter(map(_class_name, callbacks))
+    without = list(map(_class_name, without))
     for name in without:
         require(present[name] or any(name in names for names in listed), f"--without {name}: no config lists it.")
     lost = sorted({name for names in listed for name in names} - present.keys() - set(without))
@@ -69,9 +81,17 @@ def stack(callbacks: Sequence[Any], configs: Sequence[dict[str, Any]], without: 
     return kept
 
 
+def _flat(config: dict[str, Any]) -> dict[str, Any]:
+    """Every value under its dotted key, however the config nests it."""
+    flat = dict(config)
+    for key, value in config.items():
+        if isinstance(value, dict):
+            flat |= {f"{key}.{inner}": setting for inner, setting in _flat(value).items()}
+    return flat
+
+
 def _listed(config: dict[str, Any]) -> list[Any]:
-    trainer = config.get("trainer")
-    flat = config | {f"trainer.{key}": value for key, value in (trainer if isinstance(trainer, dict) else {}).items()}
+    flat = _flat(config)
     lists = [flat[key] for key in ("trainer.callbacks", "trainer.callbacks+") if flat.get(key)]
     return [entry for value in lists for entry in (value if isinstance(value, list) else [value])]
 

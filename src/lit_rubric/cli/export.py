@@ -11,7 +11,7 @@ from ..errors import require
 from ..export import Snapshot, export_policy
 from ..run.console import show_messages
 from ..run.folder import RunFolder
-from ..run.resume import own_state, read_checkpoint
+from ..run.resume import checkpoint_of, own_state, read_checkpoint
 
 
 def export(arguments: Sequence[str]) -> None:
@@ -26,20 +26,14 @@ def export(arguments: Sequence[str]) -> None:
     show_messages()
     transformers.logging.disable_progress_bar()
 
-    snapshot = _snapshot(_checkpoint_of(options.source.expanduser()), options.best)
+    snapshot = _snapshot(checkpoint_of(options.source.expanduser()), options.best)
     export_policy(snapshot, options.out.expanduser(), options.merge)
     print(f"Wrote step {snapshot.step} to {options.out}. Its README.md shows how to load it.")
+    print(f"Defenses: {', '.join(snapshot.state['identity']['defenses'].values()) or 'none'}")
+    if not snapshot.step:
+        print("Step 0 is the policy before any update.")
     if snapshot.policy.quantize and not options.merge:
         print("The adapter needs its base loaded in nf4. For a model that needs no such setting, add --merge.")
-
-
-def _checkpoint_of(source: Path) -> Path:
-    if not source.is_dir():
-        return source
-    runs = sorted(str(path) for path in source.glob("version_*") if RunFolder(path).checkpoint.is_file())
-    advice = f" Name one of its runs: {', '.join(runs)}." if runs else ""
-    require(RunFolder(source).checkpoint.is_file(), f"{source} has no checkpoints/last.ckpt.{advice}")
-    return RunFolder(source).checkpoint
 
 
 def _snapshot(path: Path, best: bool) -> Snapshot:

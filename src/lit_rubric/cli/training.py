@@ -16,12 +16,12 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from .. import callbacks  # noqa: F401 (so that a config can name them without their path)
 from ..data.module import RubricDataModule
-from ..errors import InputError
+from ..errors import InputError, require
 from ..module import GRPOModule
 from ..run.checkpoint import RunCheckpoint
 from ..run.console import show_messages
 from ..run.folder import RunFolder
-from ..run.resume import read_checkpoint
+from ..run.resume import checkpoint_of, read_checkpoint
 from ..run.trainer import DEFAULT_INTERVAL, prepare
 from . import configs
 
@@ -42,13 +42,20 @@ _NOISE = re.compile(
     "Does not validate|Subtypes:|Errors:|Given value|Expected a <class 'NoneType'>|Expected a path but|"
     "Not a valid subclass|Subclass types|a class path|a dict with"
 )
+_PLAINER = {
+    r"Expected a dot import path string: (\w+)": r"No known class is named \1. Give its path, as in lit_rubric.\1",
+    r"(Got value: .*) Option '.*' is not accepted$": r"\1",
+    r'^("trainer.callbacks": Option .* is not accepted)$': r"\1. A flag goes to the callback that is listed last.",
+}
 
 
 class _Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         lines = dict.fromkeys(line.strip(" -") for line in message.splitlines())
         text = " ".join(line for line in lines if not _NOISE.match(line)).removeprefix("Parser key ")
-        raise InputError(text.replace("Expected a dot import path string", "No known class is named"))
+        for pattern, plainer in _PLAINER.items():
+            text = re.sub(pattern, plainer, text)
+        raise InputError(text)
 
     def add_class_arguments(self, theclass: type, nested_key: str | None = None, *args: Any, **kwargs: Any) -> Any:
         # Otherwise the file that data.train names would be opened as a config.
@@ -71,7 +78,7 @@ class RubricCLI(LightningCLI):
             run=False,
             seed_everything_default=0,
             trainer_defaults={
-                "accelerator": "cuda" if torch.cuda.is_available() else "cpu",
+                "accelerator": "cpu" if torch.backends.mps.is_available() else "auto",
                 "devices": 1,
                 "val_check_interval": DEFAULT_INTERVAL,
                 "default_root_dir": "runs",
@@ -85,7 +92,9 @@ class RubricCLI(LightningCLI):
         )
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint. Without --config, its run's is used.")
+        parser.add_argument(
+            "--ckpt_path", type=str | None, help="A checkpoint or a run's folder. Its config is the default one."
+        )
         parser.add_argument(
             "--without", action="append", default=[], metavar="CLASS", help="Leave out a callback that a config lists."
         )
@@ -93,6 +102,8 @@ class RubricCLI(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         arguments, read = _with_configs_read(args)
         self.config = parser.parse_args(arguments)
+        seed = self.config.seed_everything
+        require(0 <= seed < 2**32, f"seed_everything must be from 0 to {2**32 - 1}, not {seed}.")
         listed = self.config.trainer.callbacks or []
         listed = listed if isinstance(listed, list) else [listed]
         self.config.trainer.callbacks = configs.stack(listed, read, self.config.without)
@@ -113,20 +124,21 @@ _DESCRIPTION = f"--config takes a path or a name, and later ones win. Shipped: {
 
 
 def _with_configs_read(arguments: list[str]) -> tuple[list[str], list[dict[str, Any]]]:
-    """Turns the names of configs into paths."""
+    """Turns the names of configs into paths, and puts a resumed run's own config under any overlays."""
     words = [part for word in arguments for part in (word.split("=", 1) if word.startswith(_OWN) else [word])]
-    if "--ckpt_path" in words[:-1]:
-        checkpoint = Path(words[words.index("--ckpt_path") + 1])
-        read_checkpoint(checkpoint)
-        run = RunFolder.around(checkpoint)
-        if run and run.config.exists() and not {"--config", "-c"} & set(words):
-            words = ["--config", str(run.config), *words]
     read = []
     for i, word in enumerate(words[:-1]):
         if word in ("--config", "-c"):
             path = configs.locate(words[i + 1])
             words[i + 1] = str(path)
             read.append(configs.read(path))
+    if "--ckpt_path" in words[:-1]:
+        at = words.index("--ckpt_path") + 1
+        checkpoint = checkpoint_of(Path(words[at]).expanduser())
+        read_checkpoint(checkpoint)
+        words[at], run = str(checkpoint), RunFolder.around(checkpoint)
+        if run and run.config.exists() and not any(map(configs.names_a_policy, read)):
+            words, read = ["--config", str(run.config), *words], [configs.read(run.config), *read]
     return words, read
 
 

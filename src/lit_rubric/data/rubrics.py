@@ -1,11 +1,13 @@
 """The schemas of tasks that are graded on a rubric. A task with no id of its own gets one from the loader."""
 
+from functools import partial
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, AliasPath, BeforeValidator, Field
 
 from ..types import Criterion, Task
 from .fields import WEIGHT_NAMES, Answers, Chat, Flag, Label, Record, Text, Weight, as_messages
+from .questions import TitleAndText
 
 
 class _OwnCriterion(Record):
@@ -22,18 +24,26 @@ class _ListedCriterion(_OwnCriterion, extra="forbid"):
     """Refuses unknown fields, or a misspelt `weight` would pass for the default."""
 
 
-def _as_criterion(value: Any) -> Any:
-    return {"criterion": value} if isinstance(value, str) else value
+class _ListedPassage(TitleAndText):
+    text: Text
+
+
+def _named(field: str, value: Any) -> Any:
+    return {field: value} if isinstance(value, str) else value
 
 
 class Own(Record, extra="allow"):
     id: Label = ""
     prompt: Chat
-    rubric: list[Annotated[_ListedCriterion, BeforeValidator(_as_criterion)]] = Field(default_factory=list)
+    rubric: list[Annotated[_ListedCriterion, BeforeValidator(partial(_named, "criterion"))]] = Field(
+        default_factory=list
+    )
     answers: Answers = ()
+    passages: list[Annotated[_ListedPassage, BeforeValidator(partial(_named, "text"))]] = Field(default_factory=list)
 
     def task(self) -> Task:
-        return Task(self.id, as_messages(self.prompt), tuple(item.build() for item in self.rubric), self.answers)
+        rubric, passages = (item.build() for item in self.rubric), (item.passage() for item in self.passages)
+        return Task(self.id, as_messages(self.prompt), tuple(rubric), self.answers, tuple(passages))
 
 
 class TableRow(_OwnCriterion, extra="allow"):

@@ -70,7 +70,11 @@ class BM25Retriever(Retriever):
         if self.corpus:
             return load_passages(self.corpus)
         brought = {passage for task in tasks for passage in task.passages}
-        require(brought, "These tasks bring no passages: give BM25Retriever a `corpus`, or use a ServerRetriever")
+        require(
+            brought,
+            "These tasks bring no passages: give BM25Retriever a `corpus`, as in --model.env.retriever "
+            "lit_rubric.BM25Retriever --model.env.retriever.corpus FILE, or use a ServerRetriever",
+        )
         # In an order of their own, so that another held-out split gets the same index and the same results.
         return sorted(brought, key=lambda passage: (passage.title, passage.text))
 

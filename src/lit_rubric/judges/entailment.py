@@ -21,12 +21,12 @@ class EntailmentJudge:
     """Scores each criterion by the probability that one of the response's sentences entails its claim.
 
     Args:
-        model: An NLI cross-encoder with a label named entailment, by hub id or folder.
+        nli_model: An NLI cross-encoder with a label named entailment, by hub id or folder.
         device: Where the model runs.
     """
 
-    def __init__(self, model: str = "cross-encoder/nli-deberta-v3-small", device: str = "cpu"):
-        self.model, self.device = model, device
+    def __init__(self, nli_model: str = "cross-encoder/nli-deberta-v3-small", device: str = "cpu"):
+        self.model, self.device = nli_model, device
 
     def __repr__(self) -> str:
         return f"EntailmentJudge({self.model!r})"

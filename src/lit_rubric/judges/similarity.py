@@ -17,16 +17,16 @@ class SimilarityJudge:
     """Scores each criterion by the response's closest sentence. It cannot tell a claim from its denial.
 
     Args:
-        model: A sentence-transformers embedding model, by hub id or folder.
+        embedder: A sentence-transformers embedding model, by hub id or folder.
         threshold: The cosine similarity that earns a verdict of 0.5.
         softness: How gradually the verdict rises: it is 0.73 this far above the threshold.
         device: Where the model runs.
     """
 
-    def __init__(self, model: str = EMBEDDER, threshold: float = 0.7, softness: float = 0.1, device: str = "cpu"):
+    def __init__(self, embedder: str = EMBEDDER, threshold: float = 0.7, softness: float = 0.1, device: str = "cpu"):
         require(-1 < threshold < 1, f"threshold must be between -1 and 1, not {threshold}")
         require(softness > 0, f"softness must be above 0, not {softness}")
-        self.model, self.threshold, self.softness, self.device = model, threshold, softness, device
+        self.model, self.threshold, self.softness, self.device = embedder, threshold, softness, device
 
     def __repr__(self) -> str:
         return f"SimilarityJudge({self.model!r}, threshold={self.threshold}, softness={self.softness})"

@@ -1,5 +1,6 @@
 """Loads a base model, and refuses those that our decoder would compute wrongly."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ _FIXED_ROPES = ("default", "linear", "llama3", "yarn")
 
 def architecture(name: str) -> Any:
     """The model's transformers config. No weights are read."""
+    require(Path(name).is_dir() or not name.startswith((".", "/", "~")), f"model.policy.name: no folder {name}.")
     try:
         config = AutoConfig.from_pretrained(name)
     except (OSError, ValueError) as error:

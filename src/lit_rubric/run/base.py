@@ -1,6 +1,7 @@
 """Everything that GRPOModule does besides GRPO: its folder, its reports, and what its checkpoints must match."""
 
 import contextlib
+import logging
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,8 +18,10 @@ from . import trainer as loops
 from .dashboard import Dashboard
 from .folder import RunFolder, write_lines
 from .ledger import Ledger
-from .resume import CHECKPOINT_FORMAT, continues_in_place, lineage, own_state, require_same
+from .resume import CHECKPOINT_FORMAT, changed_settings, continues_in_place, lineage, own_state, require_same
 from .samples import Table, graded_rows, sample_tables
+
+log = logging.getLogger(__name__)
 
 _THE_POLICY = ["model.policy.name", "adapter"]
 
@@ -41,6 +44,7 @@ class RunModule(LightningModule):
         self._tables: dict[str, Table] = {}
         self._dashboard: Dashboard | None = None
         self._validated_step: int | None = None
+        self._forking = False
         self._homeless: list[ModelCheckpoint] = []
 
     def identity(self) -> dict[str, Any]:
@@ -87,7 +91,7 @@ class RunModule(LightningModule):
 
     def prepare_trainer(self) -> None:
         loops.prepare(self.trainer)
-        self._validated_step, self.notes, self.latest = None, {}, {}
+        self._validated_step, self._forking, self.notes, self.latest = None, False, {}, {}
         checkpoints = (c for c in loops.callbacks_of(self.trainer) if isinstance(c, ModelCheckpoint))
         self._homeless = [checkpoint for checkpoint in checkpoints if checkpoint.dirpath is None]
 
@@ -106,22 +110,28 @@ class RunModule(LightningModule):
         require_same(saved, identity, binding, path)
         if self.fitting:
             step = checkpoint["global_step"]
-            require(step <= self.trainer.max_steps, f"{path} is at step {step}: raise trainer.max_steps to go on.")
+            least = step + 1 if self.fork else step  # a run that was stopped may owe only its last evaluation
+            require(self.trainer.max_steps >= least, f"{path} is at step {step}: raise trainer.max_steps to go on.")
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         path = Path(self.trainer.ckpt_path or "")
         self.require_match(checkpoint, path)
         state, step = checkpoint["lit_rubric"], checkpoint["global_step"]
-        self.forked_from = lineage(state, step) if self.fork else state["settings"]["forked_from"]
+        changes = changed_settings(state["settings"], self.settings()) if self.fitting else ""
+        if changes and not self.fork:
+            log.info("This is a fork, in a new folder, since %s.", changes)
+        self._forking = self.fork or bool(changes)
+        self.forked_from = lineage(state, step) if self._forking else state["settings"]["forked_from"]
         checkpoint.pop("loops", None)
         loops.set_position(self.trainer, step)
+        if self.fitting and not self.fork:
+            self.ledger.load_state_dict(state["ledger"])
         if not self.fitting:
             checkpoint.pop("callbacks", None)
-        elif self.fork:
+        elif self._forking:
             unchanged = dict(state["identity"]["defenses"].items() & self.identity()["defenses"].items())
             checkpoint["callbacks"] = {key: saved for key, saved in checkpoint["callbacks"].items() if key in unchanged}
         else:
-            self.ledger.load_state_dict(state["ledger"])
             self._validated_step = state["validated_step"]
             self._open(continues_in_place(path, step), step)
 
@@ -130,7 +140,7 @@ class RunModule(LightningModule):
         if not self.trainer.ckpt_path:
             loops.set_position(self.trainer, 0)
         # Lightning's sanity check serves as the evaluation before the first update, or the one that a crash cut short.
-        due = self.fork or loops.on_interval(self.trainer) or self.global_step == self.trainer.max_steps
+        due = self._forking or loops.on_interval(self.trainer) or self.global_step == self.trainer.max_steps
         self.trainer.num_sanity_val_steps = int(due and self._validated_step != self.global_step)
 
     def on_validation_start(self) -> None:

@@ -95,6 +95,12 @@ class RunFolder:
                     self.samples(kind, later).unlink()
 
 
+def flat_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A manifest's settings without their sections."""
+    sections = (value if isinstance(value, dict) else {key: value} for key, value in settings.items())
+    return {key: value for section in sections for key, value in section.items()}
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A file to write, which then takes the place of `path` in one step."""

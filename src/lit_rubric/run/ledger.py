@@ -30,7 +30,8 @@ class Ledger:
 
     def check_budget(self) -> None:
         if self._budget is not None and self.dollars >= self._budget:
-            raise RunStopped(f"The judges have cost ${self.dollars:.2f}, and model.budget is ${self._budget:.2f}.")
+            spent = f"The judges have cost ${self.dollars:.2f}, and model.budget is ${self._budget:.2f}."
+            raise RunStopped(f"{spent} To go on, resume with a higher --model.budget.")
 
     def figures(self) -> dict[str, float]:
         """Running totals, and the mean latency since the last time."""

@@ -9,9 +9,20 @@ import torch
 
 from ..errors import InputError, require
 from ..judges.cache import digest
-from .folder import RunFolder
+from .folder import RunFolder, flat_settings
 
 CHECKPOINT_FORMAT = 1
+_HARMLESS = ("micro_batch_tokens", "cache_gib", "gradient_checkpointing", "compile", "forked_from")
+
+
+def checkpoint_of(source: Path) -> Path:
+    """A run's folder stands for its last checkpoint."""
+    if not source.is_dir():
+        return source
+    runs = sorted(str(path) for path in source.glob("version_*") if RunFolder(path).checkpoint.is_file())
+    advice = f" Name one of its runs: {', '.join(runs)}." if runs else ""
+    require(RunFolder(source).checkpoint.is_file(), f"{source} has no checkpoints/last.ckpt.{advice}")
+    return RunFolder(source).checkpoint
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -37,10 +48,20 @@ def describe(component: object) -> str:
 
 
 def require_same(saved: Mapping[str, Any], now: Mapping[str, Any], keys: Iterable[str], path: Path) -> None:
-    changed = [key for key in keys if saved.get(key) != now.get(key)]
-    changes = "; ".join(f"{key} was {_show(saved.get(key))} and is now {_show(now.get(key))}" for key in changed)
-    advice = "" if "adapter" in changed else " To start a new run from its weights, add --model.fork true."
-    require(not changed, f"{path} does not match this run: {changes}.{advice}")
+    changes = _changes(saved, now, keys)
+    advice = "" if "adapter" in changes else " To start a new run from its weights, add --model.fork true."
+    require(not changes, f"{path} does not match this run: {'; '.join(changes.values())}.{advice}")
+
+
+def changed_settings(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """In words, those that move a run's results by more than rounding."""
+    saved, now = flat_settings(saved), flat_settings(now)
+    return "; ".join(_changes(saved, now, (key for key in now if key not in _HARMLESS)).values())
+
+
+def _changes(saved: Mapping[str, Any], now: Mapping[str, Any], keys: Iterable[str]) -> dict[str, str]:
+    changed = (key for key in keys if saved.get(key) != now.get(key))
+    return {key: f"{key} was {_show(saved.get(key))} and is now {_show(now.get(key))}" for key in changed}
 
 
 def lineage(state: Mapping[str, Any], step: int) -> str:

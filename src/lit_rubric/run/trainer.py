@@ -28,6 +28,8 @@ def prepare(trainer: Any) -> None:
     if isinstance(trainer.val_check_interval, float):
         require(trainer.val_check_interval == 1, "trainer.val_check_interval is a whole number of steps.")
         trainer.val_check_interval = DEFAULT_INTERVAL
+    interval = trainer.val_check_interval
+    require(not isinstance(interval, int) or interval > 0, f"trainer.val_check_interval cannot be {interval}.")
     trainer.check_val_every_n_epoch, trainer.log_every_n_steps = None, 1
     # The default logger would start a second folder beside the run's own.
     trainer.loggers = [
