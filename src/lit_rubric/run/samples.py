@@ -40,12 +40,12 @@ def sample_tables(views: Mapping[str, Sequence[Group]]) -> Iterator[Table]:
     for groups in list(zip(*views.values(), strict=True))[:_SHOWN]:
         task, blank = groups[0].task, [""] * len(groups)
         yield (
-            ["", "text", *(f"{name} judge" for name in views)],
+            ["", *(f"{name} judge" for name in views)],
             [
-                ["prompt", task.messages[-1]["content"], *blank],
-                ["answer", groups[0].episodes[0].transcript, *(f"{group.outcome[0]:.2f}" for group in groups)],
+                [f"Prompt: {task.messages[-1]['content']}", *blank],
+                [f"Answer: {groups[0].episodes[0].transcript}", *(f"{group.outcome[0]:.2f}" for group in groups)],
                 *(
-                    [f"weight {criterion.weight:g}", criterion.text, *(f"{g.verdicts[0, i]:.2f}" for g in groups)]
+                    [f"({criterion.weight:+g}) {criterion.text}", *(f"{g.verdicts[0, i]:.2f}" for g in groups)]
                     for i, criterion in enumerate(task.rubric)
                 ),
             ],
