@@ -39,7 +39,7 @@ def read_rows(path: Path, kind: type[Row]) -> list[Row]:
             return msgspec.json.Decoder(kind).decode_lines(content)
         except msgspec.DecodeError:  # it refuses a lone surrogate, which the slower json module reads
             return [msgspec.convert(json.loads(line), kind) for line in content.splitlines()]
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, msgspec.ValidationError) as error:
         raise InputError(f"{path} cannot be read: {error}") from error
 
 
