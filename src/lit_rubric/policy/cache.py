@@ -60,11 +60,8 @@ class Cache:
         start, shared, member, strides, own = places.unbind(1)
         stride, device = int(strides[0]), places.device
         offset = shared + own * stride + member
-        first, blocks, length = (
-            int(start.min()) // block_size,
-            int(start.max()) // block_size + 1,
-            int(offset.max()) + 1,
-        )
+        first, blocks = int(start.min()) // block_size, int(start.max()) // block_size + 1
+        length = int(offset.max()) + 1
         seat = (start // block_size - first) * stride + member
         # A seat whose row has finished borrows row 0's query and mask, and its result is dropped.
         row = torch.zeros((blocks - first) * stride, dtype=torch.long, device=device)
