@@ -86,6 +86,11 @@ def test_the_plan_fits_a_small_card_and_takes_all_rows_on_a_large_one(shape, fre
     assert not large.recompute
 
 
+def test_on_a_cpu_short_rollouts_share_a_long_prompt():
+    plan = memory.plan(PolicyConfig(""), qwen3(1024, 3072, 28, 16), memory.Workload(2000, 16, 4000), 2, False, None)
+    assert plan.micro_batch_tokens >= 2000 + 8 * 16
+
+
 def test_long_rows_on_a_small_card_turn_gradient_checkpointing_on():
     work = memory.Workload(2048, 4096, 10**6)
     assert memory.plan(PolicyConfig(""), qwen3(2560, 9728, 36, 32), work, 2, True, 10 * memory.GIB).recompute

@@ -81,7 +81,8 @@ def plan(config: PolicyConfig, shape: Any, work: Workload, itemsize: int, compil
         affordable = max(work.length, (4 * GIB if free is None else free // 2) // per_slot)
     slots = min(work.cache_slots, affordable)
     if free is None:
-        return Plan(slots, config.micro_batch_tokens or 1024, bool(config.gradient_checkpointing))
+        tokens = max(1024, work.prompt_tokens + 512)  # room for several rollouts to share a long prompt
+        return Plan(slots, config.micro_batch_tokens or tokens, bool(config.gradient_checkpointing))
 
     def tokens_that_fit(recompute: bool) -> int:
         return int(_FILL * (free - slots * per_slot)) // activation_bytes(shape, itemsize, compiled, recompute)
