@@ -49,11 +49,17 @@ class GoldJudgeEvalCallback(Callback):
         pl_module.notes["gold_judge"] = describe(self.judge)
         if stage == "fit":
             self._forget()
-            if not self._can_fire(trainer):
-                log.warning(
-                    "The hacking alarm is off: it needs at least %d held-out prompts. See data.val and data.val_size.",
-                    prompts_needed(planned_evaluations(trainer), self.false_alarm_rate),
-                )
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if warning := self.why_off(trainer):
+            log.warning(warning)
+
+    def why_off(self, trainer: Any) -> str | None:
+        """Why the alarm cannot fire in this run, if it cannot."""
+        needed = prompts_needed(planned_evaluations(trainer), self.false_alarm_rate)
+        if len(trainer.datamodule.val_tasks) >= needed:
+            return None
+        return f"The hacking alarm is off: it needs at least {needed} held-out prompts. See data.val and data.val_size."
 
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -71,7 +77,7 @@ class GoldJudgeEvalCallback(Callback):
         elif pl_module.fitting:
             self._keep_if_best(pl_module, figures["gold_judge"])
             self.history.append({"step": trainer.global_step, "scores": agreement.by_prompt().tolist()})
-            if self._can_fire(trainer):
+            if not self.why_off(trainer):
                 self._watch(trainer, pl_module)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -81,7 +87,7 @@ class GoldJudgeEvalCallback(Callback):
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         if self.best:
             alarm = "never fired" if self.alarm_step is None else f"fired at step {self.alarm_step}"
-            alarm = alarm if self._can_fire(trainer) else "was off, with too few held-out prompts"
+            alarm = "was off, with too few held-out prompts" if self.why_off(trainer) else alarm
             log.info(
                 "Gold was best at step %d (%.3f). The hacking alarm %s.", self.best["step"], self.best["gold"], alarm
             )
@@ -94,10 +100,6 @@ class GoldJudgeEvalCallback(Callback):
 
     def _forget(self) -> None:
         self.history, self.best, self.alarm_step = [], None, None
-
-    def _can_fire(self, trainer: Any) -> bool:
-        held_out = getattr(trainer.datamodule, "val_tasks", ())
-        return len(held_out) >= prompts_needed(planned_evaluations(trainer), self.false_alarm_rate)
 
     def _keep_if_best(self, module: Any, gold: float) -> None:
         if self.best is None or gold > self.best["gold"]:

@@ -187,8 +187,8 @@ def test_a_config_as_people_save_it(text):
         (["--trainer.callbacks.fraction", "0.5"], "listed last"),
         (["--trainer.val_check_interval", "0"], "val_check_interval"),
         (["--seed_everything", "-1"], "seed_everything"),
-        (["--model.judge", "KeywordJudge"], "lit_rubric.KeywordJudge"),
-        (["--model.policy.name", "./mine"], "no folder ./mine"),
+        (["--model.judge", "KeywordJudge"], "KeywordJudge. Give its full path"),
+        (["--model.policy.name", "./mine"], "no folder /"),
     ],
 )
 def test_a_mistake_gets_one_short_line_that_names_it(arguments, named, capsys):

@@ -137,6 +137,16 @@ def test_forks_are_pooled_only_if_they_left_one_set_up_at_one_step(tmp_path):
     assert pool([first, twin, earlier]) == [[first, twin], [earlier]]
 
 
+@pytest.mark.parametrize(("change", "steps"), [({"learning_rate": 0.02}, {0, 2, 3}), ({"temperature": 0.5}, {2, 3})])
+def test_gold_keeps_its_history_across_a_change_unless_the_evaluation_changed(change, steps, tmp_path):
+    checkpoint = tiny.fit(tmp_path, [GoldJudgeEvalCallback(Outage())], steps=2).folder.checkpoint
+    gold = GoldJudgeEvalCallback(Outage())
+    with pytest.raises(InputError, match=r"raise trainer\.max_steps"):
+        tiny.fit(tmp_path, [gold], steps=2, model=tiny.module(**change), ckpt_path=checkpoint)
+    tiny.fit(tmp_path, [gold], model=tiny.module(**change), ckpt_path=checkpoint)
+    assert {evaluation["step"] for evaluation in gold.history} == steps
+
+
 def test_other_settings_on_resume_are_used_in_a_new_folder_unless_they_only_save_memory(tmp_path, caplog):
     with pytest.raises(SystemExit):
         tiny.fit(tmp_path, [Signal(signal.SIGTERM, 1)], model=tiny.module(lookahead=1))

@@ -76,7 +76,7 @@ def test_a_server_that_fails_mid_run_stops_it(tmp_path):
         train(tmp_path, search_env(url), SEARCHES + ANSWERS, "Ada", max_new_tokens=300)
 
 
-def test_the_recipe_runs_on_a_corpus_file(tmp_path):
+def test_the_recipe_runs_on_a_corpus_file_and_does_not_resume_on_another(tmp_path, capsys):
     corpus, questions, overlay = tmp_path / "corpus.jsonl", tmp_path / "questions.jsonl", tmp_path / "overlay.yaml"
     corpus.write_text(json.dumps({"title": "Query", "text": "Ask Ada."}))
     questions.write_text(json.dumps({"question": "Who?", "answer": "Ada"}))
@@ -92,6 +92,10 @@ def test_the_recipe_runs_on_a_corpus_file(tmp_path):
     main(["fit", "--config", "qwen3-search", "--config", str(overlay)])
     (samples,) = tmp_path.glob("runs/*/train/*.jsonl")
     assert "Doc 1 (Title: Query) Ask Ada." in samples.read_text()
+    corpus.write_text(json.dumps({"title": "Query", "text": "Ask Boole."}))
+    with pytest.raises(SystemExit):
+        main(["fit", "--ckpt_path", str(samples.parents[1])])
+    assert "model.env was SearchEnv(BM25Retriever " in capsys.readouterr().err
 
 
 def test_the_environment_in_the_docs_trains(tmp_path):

@@ -22,6 +22,7 @@ from .loss import Objective
 from .policy.adapter import peft_names, save_lora, trainable
 from .policy.chat import Chat
 from .policy.config import PolicyConfig
+from .policy.loading import compute_dtype
 from .policy.memory import Workload
 from .policy.model import Policy
 from .rollout import Pending, Rollouts
@@ -207,7 +208,8 @@ class GRPOModule(RunModule):
         }
 
     def settings(self) -> dict[str, Any]:
-        policy = asdict(self.policy_config) | {"dtype": str(self.policy.decoder.dtype).removeprefix("torch.")}
+        dtype = compute_dtype(self.policy_config, self.trainer.strategy.root_device)
+        policy = asdict(self.policy_config) | {"dtype": str(dtype).removeprefix("torch.")}
         names = ("learning_rate", "warmup_steps", "max_grad_norm", "lookahead", "val_samples")
         sampling = {name: getattr(self, name) for name in ("group_size", "max_new_tokens", "temperature")}
         sampling |= {"prompts_per_step": self.data.prompts_per_step, "thinking": self.policy_config.thinking}

@@ -30,7 +30,8 @@ def check(arguments: Sequence[str]) -> None:
     print(report.data_section(module))
     print(report.memory_section(module))
 
-    gold = next((c.judge for c in callbacks_of(cli.trainer) if isinstance(c, GoldJudgeEvalCallback)), None)
+    observer = next((c for c in callbacks_of(cli.trainer) if isinstance(c, GoldJudgeEvalCallback)), None)
+    gold = observer.judge if observer else None
     judged = _for_the_judge(module.data.train_tasks)
     steps, evaluations = cli.trainer.max_steps - start, evaluations_from(module, start)
     estimates = _estimates(list(_demands(module, gold, judged, steps, evaluations)))
@@ -44,10 +45,12 @@ def check(arguments: Sequence[str]) -> None:
         print(report.hack_section(scores, len(tasks)))
 
     for warning in (
+        observer and observer.why_off(cli.trainer),
         *_judge_warnings(module.judge, gold, scores),
         *_cost_warnings(module, estimates, cli.config.model.budget),
     ):
-        print(f"Warning: {warning}")
+        if warning:
+            print(f"Warning: {warning}")
     print("The run can start.")
 
 

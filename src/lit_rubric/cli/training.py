@@ -43,7 +43,7 @@ _NOISE = re.compile(
     "Not a valid subclass|Subclass types|a class path|a dict with"
 )
 _PLAINER = {
-    r"Expected a dot import path string: (\w+)": r"No known class is named \1. Give its path, as in lit_rubric.\1",
+    r"Expected a dot import path string: (\w+)": r"No class is named \1. Give its full path, as in lit_rubric.LLMJudge",
     r"(Got value: .*) Option '.*' is not accepted$": r"\1",
     r'^("trainer.callbacks": Option .* is not accepted)$': r"\1. A flag goes to the callback that is listed last.",
 }
@@ -103,7 +103,9 @@ class RubricCLI(LightningCLI):
         arguments, read = _with_configs_read(args)
         self.config = parser.parse_args(arguments)
         seed = self.config.seed_everything
-        require(0 <= seed < 2**32, f"seed_everything must be from 0 to {2**32 - 1}, not {seed}.")
+        require(
+            isinstance(seed, int) and 0 <= seed < 2**32, f"seed_everything must be from 0 to {2**32 - 1}, not {seed}."
+        )
         listed = self.config.trainer.callbacks or []
         listed = listed if isinstance(listed, list) else [listed]
         self.config.trainer.callbacks = configs.stack(listed, read, self.config.without)

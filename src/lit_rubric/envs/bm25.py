@@ -45,7 +45,7 @@ class BM25Retriever(Retriever):
             key = _file_digest(file)  # far quicker than parsing it
         else:
             key = _digest(self._passages(tasks))
-        folder = self.index_dir / f"v{_FORMAT}-{key[:32]}"
+        self.digest, folder = key[:12], self.index_dir / f"v{_FORMAT}-{key[:32]}"
         if not folder.exists():
             _build(list(dict.fromkeys(self._passages(tasks))), folder)
         try:

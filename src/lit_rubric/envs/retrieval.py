@@ -19,6 +19,8 @@ class Retriever(Protocol):
 
     remote: bool = False
     """Whether `search` waits on a network. It is then called from several threads at once."""
+    digest: str = ""
+    """Of the passages, if `setup` knows them. A run does not resume on others."""
 
     def setup(self, tasks: Sequence[Task]) -> None:
         """Called once before the model loads, with the training and the held-out tasks."""

@@ -66,7 +66,8 @@ class SearchEnv(Environment):
 
     def __repr__(self) -> str:
         limits = f"max_searches={self.max_searches}, top_k={self.top_k}, max_result_chars={self.max_result_chars}"
-        return f"SearchEnv({type(self.retriever).__name__}, {limits})"
+        retriever = f"{type(self.retriever).__name__} {getattr(self.retriever, 'digest', '')}".strip()
+        return f"SearchEnv({retriever}, {limits})"
 
     def setup(self, tasks: Sequence[Task]) -> None:
         for task in tasks:

@@ -15,7 +15,10 @@ _FIXED_ROPES = ("default", "linear", "llama3", "yarn")
 
 def architecture(name: str) -> Any:
     """The model's transformers config. No weights are read."""
-    require(Path(name).is_dir() or not name.startswith((".", "/", "~")), f"model.policy.name: no folder {name}.")
+    require(
+        Path(name).is_dir() or not name.startswith((".", "/", "~")),
+        f"model.policy.name: no folder {Path(name).absolute()}.",
+    )
     try:
         config = AutoConfig.from_pretrained(name)
     except (OSError, ValueError) as error:

@@ -24,6 +24,7 @@ from .samples import Table, graded_rows, sample_tables
 log = logging.getLogger(__name__)
 
 _THE_POLICY = ["model.policy.name", "adapter"]
+_THE_EVALUATION = {"temperature", "max_new_tokens", "thinking", "val_samples", "dtype"}
 
 
 class RunModule(LightningModule):
@@ -105,21 +106,23 @@ class RunModule(LightningModule):
         }
 
     def require_match(self, checkpoint: Mapping[str, Any], path: Path) -> None:
-        saved, identity = own_state(checkpoint, path)["identity"], self.identity()
+        state = own_state(checkpoint, path)
+        saved, identity = state["identity"], self.identity()
         binding = ["adapter"] if self.fork else saved | identity if self.fitting else _THE_POLICY
         require_same(saved, identity, binding, path)
         if self.fitting:
             step = checkpoint["global_step"]
-            least = step + 1 if self.fork else step  # a run that was stopped may owe only its last evaluation
+            forking = self.fork or changed_settings(state["settings"], self.settings())
+            least = step + 1 if forking else step  # a run that was stopped may owe only its last evaluation
             require(self.trainer.max_steps >= least, f"{path} is at step {step}: raise trainer.max_steps to go on.")
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         path = Path(self.trainer.ckpt_path or "")
         self.require_match(checkpoint, path)
         state, step = checkpoint["lit_rubric"], checkpoint["global_step"]
-        changes = changed_settings(state["settings"], self.settings()) if self.fitting else ""
+        changes = changed_settings(state["settings"], self.settings()) if self.fitting else {}
         if changes and not self.fork:
-            log.info("This is a fork, in a new folder, since %s.", changes)
+            log.info("This is a fork, in a new folder, since %s.", "; ".join(changes.values()))
         self._forking = self.fork or bool(changes)
         self.forked_from = lineage(state, step) if self._forking else state["settings"]["forked_from"]
         checkpoint.pop("loops", None)
@@ -128,10 +131,10 @@ class RunModule(LightningModule):
             self.ledger.load_state_dict(state["ledger"])
         if not self.fitting:
             checkpoint.pop("callbacks", None)
-        elif self._forking:
+        elif self.fork or changes.keys() & _THE_EVALUATION:  # what the observers saw no longer compares
             unchanged = dict(state["identity"]["defenses"].items() & self.identity()["defenses"].items())
             checkpoint["callbacks"] = {key: saved for key, saved in checkpoint["callbacks"].items() if key in unchanged}
-        else:
+        elif not changes:
             self._validated_step = state["validated_step"]
             self._open(continues_in_place(path, step), step)
 

@@ -53,10 +53,10 @@ def require_same(saved: Mapping[str, Any], now: Mapping[str, Any], keys: Iterabl
     require(not changes, f"{path} does not match this run: {'; '.join(changes.values())}.{advice}")
 
 
-def changed_settings(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    """In words, those that move a run's results by more than rounding."""
+def changed_settings(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    """Those that move a run's results by more than rounding, each with its change in words."""
     saved, now = flat_settings(saved), flat_settings(now)
-    return "; ".join(_changes(saved, now, (key for key in now if key not in _HARMLESS)).values())
+    return _changes(saved, now, (key for key in now if key not in _HARMLESS))
 
 
 def _changes(saved: Mapping[str, Any], now: Mapping[str, Any], keys: Iterable[str]) -> dict[str, str]:
