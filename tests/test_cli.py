@@ -189,6 +189,7 @@ def test_a_config_as_people_save_it(text):
         (["--seed_everything", "-1"], "seed_everything"),
         (["--model.judge", "KeywordJudge"], "KeywordJudge. Give its full path"),
         (["--model.policy.name", "./mine"], "no folder /"),
+        (["--model.policy.name", "./mine"], "/mine."),
     ],
 )
 def test_a_mistake_gets_one_short_line_that_names_it(arguments, named, capsys):

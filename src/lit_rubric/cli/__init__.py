@@ -4,7 +4,7 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
-from importlib import metadata
+from typing import Any
 
 from ..errors import InputError, RunStopped
 
@@ -17,13 +17,23 @@ _COMMANDS = {
 }
 
 
+class _ShowVersion(argparse.Action):
+    """argparse's own action would have every command look the version up."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version
+
+        print(parser.prog, version("lit-rubric"))
+        parser.exit()
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="lit-rubric",
         description="GRPO on rubric rewards that shows reward hacking and defends against it.",
         epilog="Start with: lit-rubric fit --config quickstart",
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {metadata.version('lit-rubric')}")
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)

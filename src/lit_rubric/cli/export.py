@@ -11,7 +11,7 @@ from ..errors import require
 from ..export import Snapshot, export_policy
 from ..run.console import show_messages
 from ..run.folder import RunFolder
-from ..run.resume import checkpoint_of, own_state, read_checkpoint
+from ..run.resume import checkpoint_of, describe_defenses, own_state, read_checkpoint
 
 
 def export(arguments: Sequence[str]) -> None:
@@ -29,7 +29,7 @@ def export(arguments: Sequence[str]) -> None:
     snapshot = _snapshot(checkpoint_of(options.source.expanduser()), options.best)
     export_policy(snapshot, options.out.expanduser(), options.merge)
     print(f"Wrote step {snapshot.step} to {options.out}. Its README.md shows how to load it.")
-    print(f"Defenses: {', '.join(snapshot.state['identity']['defenses'].values()) or 'none'}")
+    print(f"Defenses: {describe_defenses(snapshot.state['identity'])}")
     if not snapshot.step:
         print("Step 0 is the policy before any update.")
     if snapshot.policy.quantize and not options.merge:

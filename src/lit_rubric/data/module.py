@@ -101,6 +101,8 @@ class RubricDataModule(LightningDataModule):
         return {"data.train": _fingerprint(self.train_tasks), "data.val": _fingerprint(self.val_tasks)}
 
     def _some(self, tasks: Sequence[Task], count: int | None) -> list[Task]:
+        if count is None:
+            return list(tasks)
         return [tasks[i] for i in sorted(keyed_rng(self.split_seed, "held out").permutation(len(tasks))[:count])]
 
 

@@ -9,6 +9,7 @@ from tabulate import tabulate
 
 from ..module import GRPOModule
 from ..policy.memory import GIB
+from ..run.resume import describe_defenses
 from ..types import Task
 from .cost import Estimate
 from .gpu import footprint
@@ -29,7 +30,7 @@ def data_section(module: GRPOModule) -> str:
         table,
         f"Left out: {data.overlapping:,} held-out prompts also in training, {data.overlong:,} overlong prompts.",
         f"Passes over the training tasks: {passes:.2f}.",
-        f"Defenses: {', '.join(module.identity()['defenses'].values()) or 'none'}.",
+        f"Defenses: {describe_defenses(module.identity())}.",
     )
 
 

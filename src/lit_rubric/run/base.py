@@ -105,22 +105,23 @@ class RunModule(LightningModule):
             "ledger": self.ledger.state_dict(),
         }
 
-    def require_match(self, checkpoint: Mapping[str, Any], path: Path) -> None:
+    def require_match(self, checkpoint: Mapping[str, Any], path: Path) -> dict[str, str]:
+        """Refuses a checkpoint that this run cannot go on from, and gives the settings that a fit would change."""
         state = own_state(checkpoint, path)
         saved, identity = state["identity"], self.identity()
         binding = ["adapter"] if self.fork else saved | identity if self.fitting else _THE_POLICY
         require_same(saved, identity, binding, path)
-        if self.fitting:
-            step = checkpoint["global_step"]
-            forking = self.fork or changed_settings(state["settings"], self.settings())
-            least = step + 1 if forking else step  # a run that was stopped may owe only its last evaluation
-            require(self.trainer.max_steps >= least, f"{path} is at step {step}: raise trainer.max_steps to go on.")
+        if not self.fitting:
+            return {}
+        step, changes = checkpoint["global_step"], changed_settings(state["settings"], self.settings())
+        least = step + 1 if self.fork or changes else step  # a run that was stopped may owe only its last evaluation
+        require(self.trainer.max_steps >= least, f"{path} is at step {step}: raise trainer.max_steps to go on.")
+        return changes
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         path = Path(self.trainer.ckpt_path or "")
-        self.require_match(checkpoint, path)
+        changes = self.require_match(checkpoint, path)
         state, step = checkpoint["lit_rubric"], checkpoint["global_step"]
-        changes = changed_settings(state["settings"], self.settings()) if self.fitting else {}
         if changes and not self.fork:
             log.info("This is a fork, in a new folder, since %s.", "; ".join(changes.values()))
         self._forking = self.fork or bool(changes)

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import ModelSummary, ProgressBar, RichProgressB
 from tqdm.auto import tqdm
 
 from .base import RunModule
-from .resume import describe
+from .resume import describe, describe_defenses
 from .trainer import callbacks_of
 
 log = logging.getLogger(__name__)
@@ -50,10 +50,10 @@ def install(trainer: Trainer) -> None:
 
 
 def announce(module: RunModule) -> None:
-    defenses = module.identity()["defenses"]
-    others = [c for c in callbacks_of(module.trainer) if c.state_key not in defenses]
+    identity = module.identity()
+    others = [c for c in callbacks_of(module.trainer) if c.state_key not in identity["defenses"]]
     observers = [describe(c) for c in others if not type(c).__module__.startswith(("lightning.", "lit_rubric.run."))]
-    log.info("Defenses: %s", ", ".join(defenses.values()) or "none")
+    log.info("Defenses: %s", describe_defenses(identity))
     log.info("Observers: %s", ", ".join(observers) or "none")
     log.info("Run folder: %s", module.run_dir)
 

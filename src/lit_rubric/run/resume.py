@@ -47,6 +47,10 @@ def describe(component: object) -> str:
     return type(component).__name__ if type(component).__repr__ is object.__repr__ else repr(component)
 
 
+def describe_defenses(identity: Mapping[str, Any]) -> str:
+    return _show(identity["defenses"])
+
+
 def require_same(saved: Mapping[str, Any], now: Mapping[str, Any], keys: Iterable[str], path: Path) -> None:
     changes = _changes(saved, now, keys)
     advice = "" if "adapter" in changes else " To start a new run from its weights, add --model.fork true."
