@@ -1,6 +1,6 @@
 """Tries ARBOR's three prompts on a model, in 15 calls, before a run depends on it.
 
-    python benchmarks/arbor_prompts.py openai/gpt-4o-mini [API_BASE]
+    python benchmarks/arbor_prompts.py openai/gpt-6-luna [API_BASE]
 
 The questions and transcripts are model-written. A careful attempt makes both searches; a hasty one stops after one.
 """
@@ -74,4 +74,5 @@ async def main(llm: LLM) -> None:
 
 
 if __name__ == "__main__":
-    background.run(main(LLM(*sys.argv[1:3], cache=False, params={"max_tokens": 300})))
+    as_shipped = {"openai/gpt-6-luna": {"reasoning_effort": "none"}}  # reasoning would count against max_tokens
+    background.run(main(LLM(*sys.argv[1:3], cache=False, params={"max_tokens": 300}, params_for=as_shipped)))

@@ -3,7 +3,11 @@
 seed_everything: 0
 model:
   policy: {name: Qwen/Qwen3-0.6B}
-  judge: {class_path: lit_rubric.LLMJudge, init_args: {model: openai/gpt-4o-mini}}
+  judge:
+    class_path: lit_rubric.LLMJudge
+    init_args:
+      model: openai/gpt-6-luna
+      params_for: {openai/gpt-6-luna: {reasoning_effort: none}}
   group_size: 8
   max_new_tokens: 512
   learning_rate: 1.0e-5

@@ -93,7 +93,7 @@ def test_a_run_resumed_from_the_middle_of_a_step_is_the_unbroken_run(tmp_path, r
 @pytest.mark.parametrize(
     ("overlay", "described"),
     [
-        ("arbor", "ArborBufferCallback(openai/gpt-4o-mini, weight=0.1, mode=online)"),
+        ("arbor", "(openai/gpt-6-luna, weight=0.1, mode=online, params={'reasoning_effort': 'none'})"),
         ("arbor-no-memory", "mode=no-memory"),
         ("fixed-rubrics", "mode=fixed, rubrics=2#"),
         ("pow3r", "Pow3rCallback"),

@@ -3,5 +3,7 @@ trainer:
   callbacks+:
     - class_path: lit_rubric.callbacks.ArborBufferCallback
       init_args:
-        llm: {model: openai/gpt-4o-mini}
+        llm:
+          model: openai/gpt-6-luna
+          params_for: {openai/gpt-6-luna: {reasoning_effort: none}}
         mode: no-memory

@@ -4,7 +4,9 @@ trainer:
   callbacks+:
     - class_path: lit_rubric.callbacks.ArborBufferCallback
       init_args:
-        llm: {model: openai/gpt-4o-mini}
+        llm:
+          model: openai/gpt-6-luna
+          params_for: {openai/gpt-6-luna: {reasoning_effort: none}}
         mode: fixed
         rubrics:
           - Each search asks for one fact that is still missing, and builds on what earlier results revealed.

@@ -56,6 +56,7 @@ class LLMJudge(LLMOptions):
     """Have the judge give a reason before each verdict, at the price of more output tokens."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(self.scale in get_args(Scale), f"scale must be binary or five-level, not {self.scale!r}")
         self.llm = LLM(**{option.name: getattr(self, option.name) for option in fields(LLMOptions)})
 

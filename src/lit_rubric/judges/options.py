@@ -1,6 +1,7 @@
 """The settings of a language model behind an API, shared by `LLM` and `LLMJudge`."""
 
 from dataclasses import KW_ONLY, dataclass, field
+from itertools import chain
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,7 +14,7 @@ _OWN_PARAMS = {"model", "messages", "api_base", "base_url", "response_format", "
 @dataclass(eq=False)
 class LLMOptions:
     model: str
-    """litellm's name for the model, such as openai/gpt-4o-mini or anthropic/claude-sonnet-4-6."""
+    """litellm's name for the model, such as openai/gpt-6-luna or anthropic/claude-sonnet-4-6."""
     api_base: str | None = None
     """The address of your own server or gateway. It is sent no key but the one that api_key_env names."""
     api_key_env: str | None = None
@@ -23,6 +24,8 @@ class LLMOptions:
     _: KW_ONLY
     params: dict[str, Any] = field(default_factory=dict)
     """More arguments for litellm, such as max_tokens or reasoning_effort. The temperature is 0 unless set here."""
+    params_for: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Defaults for params, by model. Only the entry for `model` is used, so another model inherits none of them."""
     concurrency: int = 256
     """The most requests in flight at once."""
     requests_per_minute: float | None = None
@@ -41,7 +44,7 @@ class LLMOptions:
     """Dollars per million output tokens, in place of litellm's price."""
 
     def __post_init__(self) -> None:
-        require(self.model.strip(), "model is empty: name one, such as openai/gpt-4o-mini")
+        require(self.model.strip(), "model is empty: name one, such as openai/gpt-6-luna")
         # These messages quote no value, since a key may have been pasted in.
         if self.api_base is not None:
             url = urlsplit(self.api_base)
@@ -54,7 +57,7 @@ class LLMOptions:
             self.api_key_env is None or (self.api_key_env.isidentifier() and self.api_key_env.isupper()),
             "api_key_env takes the upper-case name of an environment variable, such as MY_KEY, and never the key",
         )
-        for name in self.params:
+        for name in chain(self.params, *self.params_for.values()):
             require(name not in _OWN_PARAMS and not name.endswith("_retries"), f"params cannot set {name}")
             require(
                 not name.lower().endswith(_SECRET_PARAMS),
@@ -70,3 +73,4 @@ class LLMOptions:
             (self.input_price is None) == (self.output_price is None),
             "set both input_price and output_price, or neither",
         )
+        self.params = self.params_for.get(self.model, {}) | self.params

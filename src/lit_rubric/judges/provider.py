@@ -95,7 +95,7 @@ def _diagnose(error: Exception) -> tuple[Fault, str]:
     if status == 404:
         return Fault.FATAL, "the model was not found: check model and api_base"
     if "LLM Provider NOT provided" in text:
-        return Fault.FATAL, "the model is unknown: name its provider too, as in openai/gpt-4o-mini"
+        return Fault.FATAL, "the model is unknown: name its provider too, as in openai/gpt-6-luna"
     if status == 429:
         return Fault.THROTTLED, "rate-limited"
     if 400 <= status < 500 and status not in (408, 409):
