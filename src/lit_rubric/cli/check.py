@@ -10,6 +10,7 @@ from ..callbacks import ArborBufferCallback, GoldJudgeEvalCallback
 from ..callbacks.arbor import prompts
 from ..errors import InputError, RunStopped
 from ..judges.base import Judge
+from ..judges.retirement import retirement_warnings
 from ..module import GRPOModule
 from ..preflight import cost, hacks, report
 from ..preflight.kinship import kinship
@@ -48,6 +49,7 @@ def check(arguments: Sequence[str]) -> None:
         observer and observer.why_off(cli.trainer),
         *_judge_warnings(module.judge, gold, scores),
         *_cost_warnings(module, estimates, cli.config.model.budget),
+        *retirement_warnings(module.ledger.clients.values()),
     ):
         if warning:
             print(f"Warning: {warning}")
@@ -100,6 +102,9 @@ def _estimates(demands: Sequence[cost.Demand]) -> list[cost.Estimate]:
         except (RunStopped, InputError) as error:
             failures.append(f"{demand.role}: {error}")
     if failures:
+        # A retired model fails like a misspelt one, and the other warnings are never reached.
+        for warning in retirement_warnings(demand.llm for demand in demands if demand.llm):
+            print(f"Warning: {warning}")
         raise RunStopped(f"The run cannot start. {'; '.join(failures)}")
     return estimates
 

@@ -7,13 +7,14 @@ import textwrap
 import time
 from contextlib import suppress
 from dataclasses import replace
+from datetime import date
 from email.utils import parsedate_to_datetime
 from typing import Any
 
 import litellm
 from litellm.exceptions import ContentPolicyViolationError, ContextWindowExceededError, Timeout
 
-from .wire import Call, Fault, Result
+from .wire import Call, Fault, Result, Retirement
 
 litellm.suppress_debug_info = True
 
@@ -69,6 +70,25 @@ async def prices(model: str) -> tuple[float, float] | None:
         if info["key"] in litellm.model_cost and info["input_cost_per_token"]:
             return info["input_cost_per_token"] * 1e6, (info["output_cost_per_token"] or 0.0) * 1e6
     return None
+
+
+async def retirement(model: str) -> Retirement | None:
+    """When the model retires, where litellm's bundled table says."""
+    entry = _table_entry(model)
+    with suppress(KeyError, TypeError, ValueError):
+        return Retirement(date.fromisoformat(entry["deprecation_date"]), entry.get("successor_model"))
+    return None
+
+
+def _table_entry(model: str) -> dict[str, Any]:
+    """Read directly, since `get_model_info` leaves the date out."""
+    model = re.sub(r"(\bft:[^:]+):.*", r"\1", model)  # a fine-tuned model is listed under its base
+    if model in litellm.model_cost:
+        return dict(litellm.model_cost[model])
+    # Some providers' models are listed without a prefix. Another provider's model of that name has its own life.
+    provider, _, name = model.partition("/")
+    entry = litellm.model_cost.get(name, {})
+    return dict(entry) if entry.get("litellm_provider", "").startswith(provider) else {}
 
 
 def _read(response: Any) -> tuple[str, Fault | None]:

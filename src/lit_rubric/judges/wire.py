@@ -1,6 +1,7 @@
 """What passes between the client and the process that runs litellm."""
 
 from dataclasses import dataclass
+from datetime import date
 from enum import Enum, auto
 from typing import Any
 
@@ -45,3 +46,10 @@ class Result:
     output_tokens: int = 0
     dollars: float = 0.0
     seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Retirement:
+    day: date
+    """When the provider stops serving the model."""
+    successor: str | None

@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import IO, Any
 
 from ..errors import RunStopped
-from .wire import Call, Result
+from .wire import Call, Result, Retirement
 
 # Without these, importing litellm downloads tables and reads .env files.
 _OFFLINE = {
@@ -31,6 +31,10 @@ def complete(call: Call) -> Future[Result]:
 
 def prices(model: str) -> Future[tuple[float, float] | None]:
     return _submit("prices", model)
+
+
+def retirement(model: str) -> Future[Retirement | None]:
+    return _submit("retirement", model)
 
 
 class _Worker:

@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelSummary, ProgressBar, RichProgressBar, TQDMProgressBar
 from tqdm.auto import tqdm
 
+from ..judges.retirement import retirement_warnings
 from .base import RunModule
 from .resume import describe, describe_defenses
 from .trainer import callbacks_of
@@ -56,6 +57,8 @@ def announce(module: RunModule) -> None:
     log.info("Defenses: %s", describe_defenses(identity))
     log.info("Observers: %s", ", ".join(observers) or "none")
     log.info("Run folder: %s", module.run_dir)
+    for warning in retirement_warnings(module.ledger.clients.values()):
+        log.warning(warning)
 
 
 class Summary(Callback):
