@@ -13,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import torch
 import transformers
@@ -24,6 +25,7 @@ from workloads import DEVICE, END, Workload, floor, now, save_model
 
 from lit_rubric import LLM, GRPOModule, LLMJudge, PolicyConfig, RubricDataModule, Task
 from lit_rubric.callbacks import ArborBufferCallback
+from lit_rubric.policy.cache import Span
 from lit_rubric.types import keyed_rng
 
 
@@ -138,20 +140,20 @@ def ours(work: Workload, folder: Path, steps: int, variant: Variant) -> Timing:
 
 def _end_rows_early(module: Any) -> None:
     """Random weights hardly ever stop, so the end token replaces a drawn one. The sampler learns it no sooner."""
-    draw, limit, sigma = module.policy.engine.draw, module.max_new_tokens, 0.6
-    ends: dict[tuple[int, int], int] = {}
+    decode, limit, sigma = module.policy.engine.decode, module.max_new_tokens, 0.6
+    ends: WeakKeyDictionary[Span, int] = WeakKeyDictionary()
     rng = keyed_rng("lengths")
 
-    def draw_with_ends(places: Any, *rest: Any) -> Any:
-        draws = draw(places, *rest)
-        for place, drawn in zip(places, draws, strict=True):
-            if not place.own:
-                ends[place.start, place.member] = int(limit / 3 * rng.lognormal(-(sigma**2) / 2, sigma))
-            if 0 <= (index := ends[place.start, place.member] - place.own) < len(drawn):
-                drawn[index][0] = END
+    def decode_with_ends(contexts: Any, *rest: Any) -> Any:
+        draws = decode(contexts, *rest)
+        for (_, own), tokens in zip(contexts, draws.tokens, strict=True):
+            if own not in ends:
+                ends[own] = int(limit / 3 * rng.lognormal(-(sigma**2) / 2, sigma))
+            if 0 <= (index := ends[own] - own.length) < len(tokens):
+                tokens[index] = END
         return draws
 
-    module.policy.engine.draw = draw_with_ends
+    module.policy.engine.decode = decode_with_ends
 
 
 def trl(work: Workload, folder: Path, steps: int, vllm: bool) -> Timing:

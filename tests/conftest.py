@@ -1,10 +1,16 @@
 import os
+import warnings
 
 import pytest
 import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # runs the GPU kernel on the CPU; Triton reads this when it is imported
+
+# The decoding kernel asks for a product in float32, which torch offers only on a GPU.
+_ATEN = torch.library.Library("aten", "IMPL")
+with warnings.catch_warnings(action="ignore"):
+    _ATEN.impl("mm.dtype", lambda left, right, out_dtype: left.to(out_dtype) @ right.to(out_dtype), "CPU")
 
 torch.set_num_threads(1)  # the models are tiny, and the test workers share the cores
 

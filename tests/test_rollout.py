@@ -20,9 +20,8 @@ def chat(name=None, **config):
 
 
 def groups(env=None, limit=20, size=8):
-    policy = reference.policy(slots=2000)
-    policy.decoder.__init__(policy.model, 128, False)
-    rollouts = Rollouts(policy.engine, chat(), env or Environment(), tiny.LetterJudge(), limit)
+    policy = reference.policy()
+    rollouts = Rollouts(policy, chat(), env or Environment(), tiny.LetterJudge(), limit)
     return policy, rollouts.start(Batch(0, tuple(tiny.tasks(3))), size, 0).groups()
 
 

@@ -8,7 +8,7 @@ from scipy.stats import chisquare
 import reference
 import tiny
 from lit_rubric.policy.head import Head
-from lit_rubric.policy.layer import LoRA
+from lit_rubric.policy.projection import LoRA
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024}
 
@@ -70,15 +70,6 @@ def test_a_sequence_continues_after_tokens_that_it_did_not_write():
     reference.assert_agreement(policy, groups, 1e-4)
 
 
-@pytest.mark.parametrize("slots", [150, 75, 35], ids=["two groups", "one group", "one row"])
-def test_a_small_cache_queues_rows_and_changes_no_sample(slots):
-    roomy = reference.sample(reference.policy(), reference.rows())
-    policy = reference.policy(slots=slots)
-    queued = reference.sample(policy, reference.rows())
-    assert tokens_of(queued) == tokens_of(roomy)
-    reference.assert_agreement(policy, queued, 1e-4)
-
-
 @pytest.mark.parametrize("budget", [1, 40, 1000], ids=["alone", "split", "packed"])
 def test_logprobs_do_not_depend_on_the_packing(budget):
     policy = reference.policy(micro_batch_tokens=budget)
@@ -104,7 +95,7 @@ def test_entropy_is_the_full_softmaxs_over_own_tokens():
 
 def test_the_generation_config_does_not_narrow_the_samples():
     """The tiny model's asks for top_k=1."""
-    policy = reference.policy(slots=4000)
+    policy = reference.policy()
     drawn = [row.tokens[0] for row in reference.sample(policy, reference.rows(reference.PROMPTS[:1], 2000, 1))[0]]
     expected = reference.distributions(policy, reference.PROMPTS[0], [0])[0].detach().double().softmax(0).numpy()
     assert chisquare(np.bincount(drawn, minlength=len(expected)), 2000 * expected).pvalue > 0.01

@@ -1,7 +1,10 @@
 """Tiny random models with a character-level tokenizer, a toy rubric, and a short way to train on it."""
 
 import functools
+import os
 import string
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -108,3 +111,15 @@ def same_weights(first, second):
 def curve(model, tag):
     """{step: value} from the run's metrics."""
     return {row["step"]: row[tag] for row in model.folder.read_metrics() if tag in row}
+
+
+def without_a_compiler(program, folder):
+    """Runs Python code with `folder` as its argument, no C compiler and nothing compiled earlier. Gives its log."""
+    hidden = {"CC": "no-such-cc", "CXX": "no-such-cxx", "TRITON_INTERPRET": "0"}
+    caches = {"TRITON_CACHE_DIR": str(folder / "triton"), "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor")}
+    command = [sys.executable, "-c", program, str(folder)]
+    ran = subprocess.run(
+        command, env=os.environ | hidden | caches, cwd=Path(__file__).parent, capture_output=True, text=True
+    )
+    assert ran.returncode == 0, ran.stderr
+    return ran.stderr

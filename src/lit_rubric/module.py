@@ -4,7 +4,7 @@ import gc
 import os
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,12 +19,15 @@ from .envs.base import Environment
 from .errors import RunStopped, require
 from .judges.base import Judge
 from .loss import Objective
+from .mismatch import MismatchGuard
 from .policy.adapter import peft_names, save_lora, trainable
 from .policy.chat import Chat
 from .policy.config import PolicyConfig
-from .policy.loading import compute_dtype
+from .policy.loading import compute_dtype, dtype_name
 from .policy.memory import Workload
 from .policy.model import Policy
+from .policy.path import capability_of
+from .policy.self_test import choose_path
 from .rollout import Pending, Rollouts
 from .run import console, figures, samples
 from .run.base import RunModule
@@ -93,6 +96,7 @@ class GRPOModule(RunModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> StepOutput:
         self.ledger.check_budget()
+        on_policy = not (self.lookahead or self.pending)
         with self.timed("step"):
             with self.timed("sample"):
                 self._sample_until(min(batch.step + self.lookahead, self.trainer.max_steps - 1))
@@ -102,7 +106,7 @@ class GRPOModule(RunModule):
                 scored = self.defenses.score(groups, self.objective.advantage)
                 kept = self.defenses.keep(scored)
             with self.timed("update"):
-                self._update(kept)
+                self._update(kept, on_policy)
         self.pending.popleft()
 
         self.report(figures.reward_figures(scored, kept) | figures.episode_figures("train", groups))
@@ -113,14 +117,23 @@ class GRPOModule(RunModule):
     def _sample_until(self, last_step: int) -> None:
         for step in range(self.global_step + len(self.pending), last_step + 1):
             self.pending.append(self.rollouts.start(self.data.batch(step), self.group_size, self.seed, "train", step))
+            if self.lookahead:
+                self._stop_on(self._mismatch.probe(self.policy, self.pending[-1]))
 
-    def _update(self, kept: tuple[Scored, ...]) -> None:
+    def _stop_on(self, fault: str | None) -> None:
+        if fault:
+            self._drop_pending()  # or a resumed run would train on them
+            raise RunStopped(fault)
+
+    def _update(self, kept: tuple[Scored, ...], on_policy: bool) -> None:
         optimizer = cast(LightningOptimizer, self.optimizers())
         optimizer.zero_grad()
         results = accumulate_gradient(self.policy, self.objective, kept, self.max_new_tokens)
         norm = torch.nn.utils.clip_grad_norm_(self.parameters(), self.max_grad_norm).item()
         if not np.isfinite(norm):
             raise RunStopped("The gradient is not finite, so the update was not made. Try a lower learning rate.")
+        if on_policy and results["tokens"]:
+            self._stop_on(self._mismatch.fault(results["mismatch"], results["tokens"]))
         rate = self.learning_rate * min(1, (self.global_step + 1) / (self.warmup_steps or 1))
         optimizer.param_groups[0]["lr"] = rate
         optimizer.step()  # with no gradient too: it then changes nothing, but the step counts
@@ -173,8 +186,8 @@ class GRPOModule(RunModule):
             self.judge or all(c.by_rule for task in (*data.train_tasks, *data.val_tasks) for c in task.rubric),
             "These tasks have rubrics, so set model.judge.",
         )
-        batches = (data.prompts_per_step, self.group_size), (min(len(data.val_tasks), 128), self.val_samples)
-        return Workload(longest, self.max_new_tokens, max(n * (longest + g * self.max_new_tokens) for n, g in batches))
+        batches = data.prompts_per_step, self.group_size, len(data.val_tasks), self.val_samples
+        return Workload(longest, self.max_new_tokens, *batches)
 
     def configure_model(self) -> None:
         trained = self.state_dict()  # of an earlier fit, which a later fit or validate goes on from
@@ -183,10 +196,12 @@ class GRPOModule(RunModule):
             gc.collect()
         device = self.trainer.strategy.root_device
         self.policy = Policy(self.policy_config, self.workload, self.temperature, device, self.seed)
+        errors = choose_path(self.policy)
+        self._mismatch = MismatchGuard(errors.sampler if errors else 0.0)
         self.adapter = trainable(self.policy.model)
         if trained:
             self.load_state_dict(trained)
-        self.rollouts = Rollouts(self.policy.engine, self.chat, self.env, self.judge, self.max_new_tokens)
+        self.rollouts = Rollouts(self.policy, self.chat, self.env, self.judge, self.max_new_tokens)
 
     def on_fit_start(self) -> None:
         super().on_fit_start()
@@ -208,8 +223,8 @@ class GRPOModule(RunModule):
         }
 
     def settings(self) -> dict[str, Any]:
-        dtype = compute_dtype(self.policy_config, self.trainer.strategy.root_device)
-        policy = asdict(self.policy_config) | {"dtype": str(dtype).removeprefix("torch.")}
+        dtype = compute_dtype(self.policy_config, capability_of(self.trainer.strategy.root_device))
+        policy = asdict(self.policy_config) | {"dtype": dtype_name(dtype)}
         names = ("learning_rate", "warmup_steps", "max_grad_norm", "lookahead", "val_samples")
         sampling = {name: getattr(self, name) for name in ("group_size", "max_new_tokens", "temperature")}
         sampling |= {"prompts_per_step": self.data.prompts_per_step, "thinking": self.policy_config.thinking}
@@ -224,15 +239,20 @@ class GRPOModule(RunModule):
         super().on_save_checkpoint(checkpoint)
         # The weights that sampled these batches are gone.
         checkpoint["lit_rubric"]["pending"] = [pending.state_dict() for pending in self.pending]
+        checkpoint["lit_rubric"]["loss_scale"] = self.policy.loss_scale.state_dict()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         state = checkpoint["lit_rubric"]
+        self.policy.loss_scale = replace(self.policy.loss_scale, **state.get("loss_scale", {}))
         if self.fitting and not self.fork and state["settings"]["sampling"] == self.settings()["sampling"]:
             for saved in state["pending"]:
                 self.pending.append(self.rollouts.restore(self.data.batch(saved["step"]), self.seed, saved))
 
     def close_run(self) -> None:
         super().close_run()
+        self._drop_pending()
+
+    def _drop_pending(self) -> None:
         while self.pending:
             self.pending.pop().grading.cancel()

@@ -9,8 +9,8 @@ from .envs.base import Environment
 from .grading import Grading
 from .judges.base import Judge
 from .policy.chat import Chat
-from .policy.engine import Engine
 from .policy.memory import advice
+from .policy.model import TO_SAVE_MEMORY, Policy
 from .policy.sampler import Row, Sampler
 from .types import Answer, Batch, Episode, Group, Observation, Task, keyed_rng
 
@@ -55,7 +55,7 @@ class _Play:
 
 @dataclass
 class Rollouts:
-    engine: Engine
+    policy: Policy
     chat: Chat
     env: Environment
     judge: Judge | None
@@ -64,9 +64,9 @@ class Rollouts:
     def __post_init__(self) -> None:
         self._pause_on = self.chat.end_tokens | self.chat.tokens_that_may_end(self.env.stops)
         # On a CPU, rows rejoin at fixed points, so that a run repeats bit for bit. A GPU's runs never do.
-        self._overlap = self.env.remote or self.engine.decoder.device.type != "cpu"
+        self._overlap = self.env.remote or self.policy.decoder.device.type != "cpu"
 
-    @advice("sampling", "Lower model.policy.cache_gib, or model.max_prompt_tokens.")
+    @advice("sampling", TO_SAVE_MEMORY)
     def start(self, batch: Batch, group_size: int, seed: int, *key: int | str) -> Pending:
         """Samples the batch. `seed` and `key` alone decide its random numbers."""
         prompts = [self.chat.prompt(task.messages) for task in batch.tasks]
@@ -76,9 +76,10 @@ class Rollouts:
             groups.append([Row(prompt, own) for own in uniforms])
             plays |= {row: _Play(task) for row in groups[-1]}
         grading, episodes = Grading(self.judge, self.env.verify), {}
-        for row, episode in self._play(Sampler(self.engine, groups, self._pause_on), plays):
-            episodes[row] = episode
-            grading.submit(plays[row].task, episode.answer)
+        with Sampler(self.policy, groups, self._pause_on) as sampler:
+            for row, episode in self._play(sampler, plays):
+                episodes[row] = episode
+                grading.submit(plays[row].task, episode.answer)
         return Pending(batch, seed, prompts, [tuple(episodes[row] for row in rows) for rows in groups], grading)
 
     def restore(self, batch: Batch, seed: int, state: dict[str, Any]) -> Pending:

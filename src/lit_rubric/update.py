@@ -1,26 +1,24 @@
 """From scored groups to the gradient of the objective, one micro-batch at a time."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .loss import Objective, kl_estimate
-from .policy.memory import advice
-from .policy.model import Policy
-from .policy.packing import Tree
+from .policy.memory import advice, retrying
+from .policy.model import TO_SAVE_MEMORY, Policy
+from .policy.packing import Pack, Tree
 from .types import Group, Scored
 
-_REMEDY = "Lower model.policy.micro_batch_tokens, or set model.policy.gradient_checkpointing to true."
 
-
-@advice("updating", _REMEDY)
+@advice("updating", TO_SAVE_MEMORY)
 def accumulate_gradient(
     policy: Policy, objective: Objective, scored: Sequence[Scored], max_new_tokens: int
 ) -> dict[str, float]:
-    """Adds the step's gradient to the adapter's, and gives the loss with the objective's figures."""
+    """Sets the adapter's gradient, and gives the loss with the objective's figures."""
     trees: list[Tree] = []
     advantages: list[float] = []
     lengths: list[int] = []
@@ -34,28 +32,50 @@ def accumulate_gradient(
             advantages.append(advantage)
             lengths.append(episode.length)
     if not lengths:
-        return {"loss": 0.0}
+        return {"loss": 0.0, "tokens": 0}
 
     weights = objective.token_weights(np.array(lengths, dtype=np.float64), max_new_tokens)
     advantage_of, weight_of = torch.tensor(np.array([advantages, weights]), device=policy.decoder.device).float()
-    total = torch.zeros((), device=policy.decoder.device)
-    per_token: dict[str, list[Tensor]] = defaultdict(list)
-    for pack in policy.micro_batches(trees):
-        start = policy.start_logprobs(pack) if objective.kl else None
-        losses, figures = objective.token_losses(
-            policy.logprobs(pack), pack.sampler_logprobs, advantage_of[pack.episode], start
-        )
-        loss = (losses * weight_of[pack.episode]).sum()
-        loss.backward()
-        total += loss.detach()
-        for name, values in figures.items():
-            per_token[name].append(values.detach())
-    return {"loss": total.item()} | {name: torch.cat(parts).float().mean().item() for name, parts in per_token.items()}
+
+    def backward() -> dict[str, float]:
+        policy.model.zero_grad()
+        total = torch.zeros((), device=policy.decoder.device)
+        per_token: dict[str, list[Tensor]] = defaultdict(list)
+        for pack in policy.micro_batches(trees):
+            start = policy.start_logprobs(pack) if objective.kl else None
+            losses, figures = objective.token_losses(
+                policy.logprobs(pack), pack.sampler_logprobs, advantage_of[pack.episode], start
+            )
+            loss = (losses * weight_of[pack.episode]).sum()
+            torch.autograd.backward(policy.loss_scale.scaled(loss))
+            total += loss.detach()
+            for name, values in figures.items():
+                per_token[name].append(values.detach())
+        means = {name: torch.cat(parts).float().mean().item() for name, parts in per_token.items()}
+        return {"loss": total.item(), "tokens": sum(map(len, per_token.get("mismatch", ())))} | means
+
+    while True:
+        figures = retrying(backward, policy.shrink_updating)
+        gradients = [weight.grad for weight in policy.model.parameters() if weight.grad is not None]
+        if not policy.loss_scale.overflowed(gradients):
+            return figures
 
 
-@advice("evaluating", _REMEDY)
-@torch.no_grad()
 def divergence_from_start(policy: Policy, groups: Sequence[Group]) -> float:
     """KL per token to the starting policy, on some episodes that the current one sampled."""
-    packs = policy.micro_batches(Tree(group.prompt, dict(enumerate(group.episodes))) for group in groups[:16])
-    return torch.cat([kl_estimate(policy.logprobs(pack), policy.start_logprobs(pack)) for pack in packs]).mean().item()
+    trees = [Tree(group.prompt, dict(enumerate(group.episodes))) for group in groups[:16]]
+    return _mean_over(policy, trees, lambda pack: kl_estimate(policy.logprobs(pack), policy.start_logprobs(pack)))
+
+
+def sampler_mismatch(policy: Policy, trees: Sequence[Tree]) -> float:
+    """Between the sampler's log-probabilities and the update's, in nats per token."""
+    return _mean_over(policy, trees, lambda pack: (policy.logprobs(pack) - pack.sampler_logprobs).abs())
+
+
+@advice("evaluating", TO_SAVE_MEMORY)
+@torch.no_grad()
+def _mean_over(policy: Policy, trees: Sequence[Tree], per_token: Callable[[Pack], Tensor]) -> float:
+    def mean() -> float:
+        return torch.cat([per_token(pack) for pack in policy.micro_batches(trees)]).mean().item()
+
+    return retrying(mean, policy.shrink_updating)

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from lightning.pytorch.cli import LightningArgumentParser
+
 from .. import background
 from ..callbacks import ArborBufferCallback, GoldJudgeEvalCallback
 from ..callbacks.arbor import prompts
@@ -15,6 +17,7 @@ from ..module import GRPOModule
 from ..preflight import cost, hacks, report
 from ..preflight.kinship import kinship
 from ..preflight.rehearsal import evaluations_from, rehearse, resumed_step
+from ..preflight.timing import time_step
 from ..run.trainer import callbacks_of
 from ..types import Task, keyed_rng
 from .training import RubricCLI
@@ -23,13 +26,23 @@ _PROBED_TASKS = 5
 _NOTABLE_GAIN = 0.1
 
 
+class CheckCLI(RubricCLI):
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_arguments_to_parser(parser)
+        parser.add_argument(
+            "--time_step", action="store_true", help="Load the model, and time one real step with no judge."
+        )
+
+
 def check(arguments: Sequence[str]) -> None:
-    cli = RubricCLI("check", arguments)
+    cli = CheckCLI("check", arguments)
     module: GRPOModule = cli.model
     rehearse(cli.trainer, module, cli.datamodule)
     start = resumed_step(module, Path(cli.config.ckpt_path)) if cli.config.ckpt_path else 0
     print(report.data_section(module))
     print(report.memory_section(module))
+    if cli.config.time_step:
+        print(report.step_section(time_step(module)))
 
     observer = next((c for c in callbacks_of(cli.trainer) if isinstance(c, GoldJudgeEvalCallback)), None)
     gold = observer.judge if observer else None

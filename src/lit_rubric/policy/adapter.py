@@ -15,8 +15,11 @@ from .config import PolicyConfig
 
 def with_lora(base: Any, config: PolicyConfig, seed: int) -> Any:
     """peft keeps the adapter in float32, whatever the base is in."""
-    with torch.random.fork_rng(devices=[]):
+    gpus = [base.device] if base.device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
         torch.default_generator.manual_seed(seed)
+        for gpu in gpus:  # peft may draw the adapter where the base is
+            torch.cuda.default_generators[gpu.index].manual_seed(seed)
         if config.adapter:
             return _load_adapter(base, config.adapter)
         lora: dict[str, Any] = {"r": config.lora_rank, "lora_alpha": config.lora_alpha}

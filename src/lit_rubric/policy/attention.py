@@ -1,18 +1,19 @@
 """Attention over packed trees: a token sees its tree's trunk, and what precedes it on its own branch."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import chain
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 from .decoder import Attend
+
+_LONG_TRUNK = 2
+"""A branch copies its trunk's keys. Past this many times its own, it copies them again for the backward pass."""
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
@@ -43,37 +44,18 @@ def branch_by_branch(sizes: Sequence[Sequence[int]]) -> Attend:
             attended.append(causal(trunk_q, trunk_k, trunk_v) if tree[0] else trunk_q)
             for _ in tree[1:]:
                 own_q, own_k, own_v = next(spans)
-                attended.append(causal(own_q, torch.cat((trunk_k, own_k)), torch.cat((trunk_v, own_v))))
+                branch = own_q, trunk_k, own_k, trunk_v, own_v
+                if torch.is_grad_enabled() and len(trunk_k) > _LONG_TRUNK * len(own_k):
+                    attended.append(checkpoint(_attend_to_branch, *branch, use_reentrant=False))
+                else:
+                    attended.append(_attend_to_branch(*branch))
         return torch.cat(attended).to(q.dtype)
 
     return attend
 
 
-def all_at_once(sizes: Sequence[Sequence[int]], capacity: int, device: torch.device) -> Attend:
-    """One FlexAttention kernel, for a GPU. Every pack is padded to `capacity`, so that it compiles once."""
-    lengths = torch.tensor(list(chain.from_iterable(sizes)))
-    length = int(lengths.sum())
-    tree = torch.tensor([number for number, spans in enumerate(sizes) for _ in spans]).repeat_interleave(lengths)
-    branch = torch.tensor([number for spans in sizes for number in range(len(spans))]).repeat_interleave(lengths)
-    tree = torch.cat((tree, -1 - torch.arange(capacity - length))).int().to(device)  # each pad is a tree of its own
-    branch = pad(branch, (0, capacity - length)).int().to(device)
-
-    def sees(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
-        return (k <= q) & (tree[k] == tree[q]) & ((branch[k] == 0) | (branch[k] == branch[q]))
-
-    mask = create_block_mask(sees, None, None, capacity, capacity, device)
-
-    def attend(_: int, *qkv: Tensor) -> Tensor:
-        q, k, v = (_heads_first(pad(x, (0, 0, 0, 0, 0, capacity - length))) for x in qkv)
-        attended: Tensor = _flex()(q, k, v, block_mask=mask, enable_gqa=True)
-        return attended[0].transpose(0, 1)[:length].contiguous()
-
-    return attend
-
-
-@functools.cache
-def _flex() -> Callable[..., Any]:
-    return torch.compile(flex_attention, dynamic=False, fullgraph=True)
+def _attend_to_branch(q: Tensor, trunk_k: Tensor, own_k: Tensor, trunk_v: Tensor, own_v: Tensor) -> Tensor:
+    return causal(q, torch.cat((trunk_k, own_k)), torch.cat((trunk_v, own_v)))
 
 
 def _heads_first(x: Tensor) -> Tensor:

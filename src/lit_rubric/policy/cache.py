@@ -1,92 +1,82 @@
-"""The sampler's keys and values, allocated once.
+"""The sampler's keys and values, in pages that are given out as rows grow."""
 
-The slots are cut into equal blocks, one per group. A block holds the prompt once, and then its rows' own tokens
-interleaved, so that the part in use is always a prefix:
-
-    prompt … | row 0, row 1, row 2 | row 0, row 1, row 2 | …
-"""
-
-from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from .attention import causal, sdpa
-from .decoder import Attend, Decoder
+PAGE = 64
+"""Tokens in a page."""
 
 
-class Place(NamedTuple):
-    """Where a row's keys are. A table of rows has these as its columns."""
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
 
-    start: int
-    shared: int
-    """Tokens of the prompt, from `start` on."""
-    member: int
-    stride: int
-    """Rows in the block."""
-    own: int
-    """Tokens of its own that the row has in the cache."""
 
-    def slots(self) -> Tensor:
-        own = self.shared + self.member + self.stride * torch.arange(self.own)
-        return self.start + torch.cat((torch.arange(self.shared), own))
+@dataclass(eq=False)
+class Span:
+    """A run of tokens in the cache."""
+
+    pages: list[int] = field(default_factory=list)
+    length: int = 0
+    """Tokens whose keys and values are stored. The pages may have room for more."""
+
+    def slots(self, start: int, stop: int) -> NDArray[np.int64]:
+        page, offset = np.divmod(np.arange(start, stop), PAGE)
+        return np.array(self.pages, dtype=np.int64)[page] * PAGE + offset
+
+
+class Context(NamedTuple):
+    """What a row's next token attends to."""
+
+    prompt: Span
+    """Shared with the rest of its group."""
+    own: Span
+
+    @property
+    def length(self) -> int:
+        return self.prompt.length + self.own.length
 
 
 class Cache:
-    def __init__(self, decoder: Decoder, slots: int) -> None:
-        layer = decoder.layers[0]
-        self.slots, self.queries_per_key = slots, layer.heads[0] // layer.heads[1]
-        self.scratch = Place(slots, 0, 0, 0, 0)
-        """For the rows that only pad a batch to a CUDA graph's size."""
-        shape = (len(decoder.layers), slots + 1, layer.heads[1], layer.head_dim)
-        # Zeros, because a masked slot is still multiplied by 0, and must be finite.
-        self.keys, self.values = (torch.zeros(shape, dtype=decoder.dtype, device=decoder.device) for _ in "kv")
+    """Holds memory only between `allocate` and `release`, so that the update can have it in between."""
 
-    def extending(self, sequences: Sequence[Tensor], counts: Sequence[int]) -> Attend:
-        """For many new tokens at once: they fill the last `counts` of each sequence's slots."""
-        sequences = [slots.to(self.keys.device) for slots in sequences]
-        new = torch.cat([slots[-count:] for slots, count in zip(sequences, counts, strict=True)])
+    def __init__(self, layers: int, key_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.key_heads = key_heads
+        self.stored: Tensor = torch.empty((layers, 2, 0, key_heads, head_dim), dtype=dtype, device=device)
+        """[layers, keys and values, slots, key heads, head_dim]. A slot that was never written holds anything."""
+        self.addresses: Tensor = torch.zeros((layers, 2), dtype=torch.int64, device=device)
+        """Where the kernels find each layer's keys and values."""
+        self._free: list[int] = []
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            keys, values = self._write(layer, new, k, v)
-            parts = zip(q.split(list(counts)), sequences, strict=True)
-            return torch.cat([causal(queries, keys[slots], values[slots]) for queries, slots in parts])
+    @property
+    def pages(self) -> int:
+        return self.stored.shape[2] // PAGE
 
-        return attend
+    def allocate(self, pages: int) -> None:
+        """Leaves this many pages, all free."""
+        if pages != self.pages:
+            self.release()
+            self._resize(pages)
+            self.addresses.copy_(torch.tensor([[half.data_ptr() for half in layer] for layer in self.stored]))
+        self._free = list(reversed(range(pages)))
 
-    def stepping(self, places: Tensor, block_size: int) -> Attend:
-        """For one new token per row, on any device. A block's rows attend together, so its prompt is read once."""
-        start, shared, member, strides, own = places.unbind(1)
-        stride, device = int(strides[0]), places.device
-        offset = shared + own * stride + member
-        first, blocks = int(start.min()) // block_size, int(start.max()) // block_size + 1
-        length = int(offset.max()) + 1
-        seat = (start // block_size - first) * stride + member
-        # A seat whose row has finished borrows row 0's query and mask, and its result is dropped.
-        row = torch.zeros((blocks - first) * stride, dtype=torch.long, device=device)
-        row[seat] = torch.arange(len(places), device=device)
-        past = torch.arange(length, device=device) - shared[:, None]
-        sees = (past < 0) | ((past % stride == member[:, None]) & (past // stride <= own[:, None]))
-        mask = torch.where(sees, 0.0, -torch.inf).to(self.keys.dtype)[row].unflatten(0, (-1, 1, stride))
-        mask, new = mask.repeat_interleave(self.queries_per_key, 2), start + offset
+    def release(self) -> None:
+        self._resize(0)
+        self._free = []
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            keys, values = (
-                stored[: blocks * block_size].unflatten(0, (blocks, -1))[first:, :length].transpose(1, 2)
-                for stored in self._write(layer, new, k, v)
-            )
-            seated = q[row].view(blocks - first, stride, k.shape[1], -1, q.shape[2]).transpose(1, 2)
-            attended = sdpa(seated.flatten(2, 3), keys, values, mask)  # [blocks, key heads, queries, head_dim]
-            return torch.unflatten(attended, 2, (stride, -1)).transpose(1, 2).reshape(-1, *q.shape[1:])[seat]
+    def grow(self, span: Span, tokens: int) -> None:
+        """Gives the span room for this many tokens in all."""
+        while len(span.pages) < pages_for(tokens):
+            span.pages.append(self._free.pop())
 
-        return attend
+    def free(self, span: Span) -> None:
+        self._free += reversed(span.pages)
+        span.pages, span.length = [], 0
 
-    def stepping_in_triton(self, places: Tensor) -> Attend:
-        """The same with no host synchronisation, so that a CUDA graph can hold it."""
-        from .kernel import step_attention  # Triton is not installed beside a CPU build of torch
-
-        return lambda layer, q, k, v: step_attention(q, k, v, self.keys[layer], self.values[layer], places)
-
-    def _write(self, layer: int, slots: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        return self.keys[layer].index_copy_(0, slots, k), self.values[layer].index_copy_(0, slots, v)
+    def _resize(self, pages: int) -> None:
+        layers, halves, _, *slot = self.stored.shape
+        self.stored = self.stored.new_empty((layers, halves, pages * PAGE, *slot))

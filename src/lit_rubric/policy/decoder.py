@@ -1,5 +1,6 @@
 """The forward pass that sampling and training share. It reads the weights of a peft model."""
 
+import copy
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
@@ -10,7 +11,8 @@ from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from .compiling import over_tokens
-from .layer import Layer, LayerLoRA, LoRA, after_attention, before_attention, fused_parts
+from .layer import Layer, LayerLoRA, after_attention, before_attention, fused_parts
+from .projection import LoRA
 
 Adapter = Sequence[LayerLoRA]
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -18,7 +20,7 @@ Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 class Decoder:
-    def __init__(self, model: Any, max_length: int, compile: bool) -> None:
+    def __init__(self, model: Any, max_length: int) -> None:
         language_model = model.get_base_model()
         self._body = language_model.model
         self.config = language_model.config
@@ -28,7 +30,16 @@ class Decoder:
         self.layers = [Layer(layer, quantized) for layer in self._body.layers]
         positions = torch.arange(max_length, device=self.device)
         self._cos, self._sin = (table[0, :, None] for table in self._body.rotary_emb(self.head, positions[None]))
-        self._before, self._after = over_tokens(before_attention, compile), over_tokens(after_attention, compile)
+        self.compile(False)
+
+    def compile(self, enabled: bool) -> None:
+        self._before, self._after = over_tokens(before_attention, enabled), over_tokens(after_attention, enabled)
+
+    def for_decoding(self, kernels: bool) -> "Decoder":
+        """Shares the weights, and is faster for one token in each of a few rows."""
+        decoder = copy.copy(self)
+        decoder.layers = [layer.for_decoding(kernels) for layer in self.layers]
+        return decoder
 
     def __call__(
         self, tokens: Tensor, positions: Tensor, adapter: Adapter, attend: Attend, recompute: bool = False

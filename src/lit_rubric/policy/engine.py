@@ -1,70 +1,125 @@
-"""Runs the model for the sampler: many known tokens into the cache, or a few new ones out of it."""
+"""Runs the model for the sampler: known tokens into the cache (prefill), or new ones out of it (decode)."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from ..errors import RunStopped
 from ..types import Floats
-from .cache import Cache, Place
-from .decoder import Decoder, by_layer
-from .graphs import Graphed, bucket
+from . import cached_attention
+from .cache import Cache, Context
+from .decoder import Adapter, Attend, Decoder, by_layer
 from .head import Head
 
-_FEED_TOKENS = 8192
+Piece = tuple[Context, Sequence[int]]
+"""Tokens that come next in a context."""
+
+
+class Draws(NamedTuple):
+    """Each is [rows][draws]."""
+
+    tokens: list[list[int]]
+    logprobs: list[list[float]]
+    entropies: list[list[float]]
 
 
 class Engine:
-    def __init__(self, decoder: Decoder, head: Head, slots: int, graphs: bool) -> None:
-        self.decoder, self.head, self.graphs = decoder, head, graphs
-        self.cache = Cache(decoder, slots)
-        self.burst = 8 if graphs else 1
-        """Tokens to draw between two looks from the host. What a row draws past its end is thrown away."""
-        self._block_size = slots
+    """In plain PyTorch. The contexts that it is given must have their pages, with a group's rows side by side."""
+
+    burst = 1
+    """The most tokens that one call of `decode` draws for a row."""
+
+    def __init__(self, decoder: Decoder, head: Head, kernels: bool = False) -> None:
+        self.decoder, self.head = decoder, head
+        layer = decoder.layers[0]
+        self._heads, key_heads, _ = layer.heads
+        on_plain_cpu = decoder.device.type == "cpu" and not kernels  # whose sparse products take only float32
+        dtype = torch.float32 if on_plain_cpu else decoder.dtype
+        self.cache = Cache(len(decoder.layers), key_heads, layer.head_dim, dtype, decoder.device)
+        self._decoding = decoder.for_decoding(kernels)
         with torch.no_grad():
-            self._fused = decoder.fused_adapter()
-        self._adapter = by_layer(self._fused)
-        self._step = Graphed(self._draw_once) if graphs else self._draw_once
+            adapter = by_layer(decoder.fused_adapter())
+        self._adapter = [layer.room_for(lora) for layer, lora in zip(decoder.layers, adapter, strict=True)]
 
     @torch.no_grad()
-    def begin(self, block_size: int) -> None:
-        """Takes up the newest adapter. It is copied in place, since CUDA graphs hold its address."""
-        self._block_size = block_size
-        for held, newest in zip(self._fused, self.decoder.fused_adapter(), strict=True):
-            held.down.copy_(newest.down)
-            held.up.copy_(newest.up)
+    def refresh_adapter(self) -> None:
+        """The newest is copied in place, since CUDA graphs hold its address."""
+        torch._foreach_copy_(_weights(self._adapter), _weights(by_layer(self.decoder.fused_adapter())))
 
     @torch.no_grad()
-    def feed(self, pieces: Sequence[tuple[Place, Sequence[int]]]) -> None:
-        """Computes tokens into the cache. Each place already counts its tokens, which are its last."""
-        per_pass = max(1, _FEED_TOKENS // max(len(tokens) for _, tokens in pieces))
-        for first in range(0, len(pieces), per_pass):
-            places, runs = zip(*pieces[first : first + per_pass], strict=True)
-            slots, counts = [place.slots() for place in places], [len(run) for run in runs]
-            positions = np.concatenate([np.arange(len(s) - n, len(s)) for s, n in zip(slots, counts, strict=True)])
-            attend = self.cache.extending(slots, counts)
+    def prefill(self, pieces: Sequence[Piece], tokens_per_pass: int) -> None:
+        """Computes the tokens into the cache, and counts them in their contexts."""
+        for part in _passes(pieces, tokens_per_pass):
+            contexts, runs = zip(*part, strict=True)
+            counts = [len(run) for run in runs]
+            positions = np.concatenate([context.length + np.arange(len(run)) for context, run in part])
+            slots = np.concatenate([own.slots(own.length, own.length + len(run)) for (_, own), run in part])
+            attend = self._prefilling(contexts, counts, self._tensor(slots))
             self.decoder(self._tensor(np.concatenate(runs)), self._tensor(positions), self._adapter, attend)
+            for context, count in zip(contexts, counts, strict=True):
+                context.own.length += count
 
     @torch.no_grad()
-    def draw(self, places: Sequence[Place], tokens: Sequence[int], uniforms: Floats) -> list[list[list[float]]]:
-        """Feeds each row its token and draws one more per uniform: [rows][draws][token, log-probability, entropy]."""
-        padding = bucket(len(places)) - len(places) if self.graphs else 0
-        table = self._tensor([*places, *[self.cache.scratch] * padding])
-        last = self._tensor([*tokens, *[0] * padding])
-        draws = []
-        for column in self._tensor(np.pad(uniforms, ((0, padding), (0, 0)))).unbind(1):
-            last, drawn = self._step(table, last, column)
-            table[:, -1] += 1
-            draws.append(drawn)
-        return torch.stack(draws, 1)[: len(places)].tolist()
+    def decode(self, contexts: Sequence[Context], tokens: Sequence[int], uniforms: Floats) -> Draws:
+        """Feeds each row its token, and draws one more per uniform. The caller counts those that it keeps."""
+        rows, burst = uniforms.shape
+        positions = np.array([context.length for context in contexts])[:, None] + np.arange(burst)
+        slots = np.stack([own.slots(own.length, own.length + burst) for _, own in contexts])
+        drawn = self._decode(contexts, np.array(tokens), positions, slots, uniforms)[:rows].cpu().numpy()
+        drawn_tokens, logprobs, entropies = np.moveaxis(drawn, 2, 0)
+        if not np.isfinite(logprobs).all():
+            raise RunStopped(not_finite(self.decoder.dtype))
+        return Draws(drawn_tokens.astype(int).tolist(), logprobs.tolist(), entropies.tolist())
 
-    def _draw_once(self, places: Tensor, tokens: Tensor, uniforms: Tensor) -> tuple[Tensor, ...]:
-        _, shared, _, _, own = places.unbind(1)
-        attend = self.cache.stepping_in_triton(places) if self.graphs else self.cache.stepping(places, self._block_size)
-        hidden = self.decoder(tokens, shared + own, self._adapter, attend)
-        tokens, logprobs, entropies = self.head.draw(hidden, uniforms)
-        return tokens, torch.stack((tokens.float(), logprobs, entropies), 1)
+    def _prefilling(self, contexts: Sequence[Context], counts: Sequence[int], slots: Tensor) -> Attend:
+        return cached_attention.prefilling(self.cache, contexts, counts, slots)
 
-    def _tensor(self, values: object) -> Tensor:
-        return torch.as_tensor(values, device=self.decoder.device)
+    def _decode(self, contexts: Sequence[Context], tokens: NDArray[Any], *per_draw: NDArray[Any]) -> Tensor:
+        """→ [rows, draws, (token, log-probability, entropy)]."""
+        positions, slots, uniforms = (self._tensor(array[:, 0]) for array in per_draw)
+        attend = cached_attention.decoding(self.cache, contexts, self._heads, slots)
+        _, drawn = draw(self._decoding, self.head, self._adapter, attend, self._tensor(tokens), positions, uniforms)
+        return drawn[:, None]
+
+    def _tensor(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(array)).to(self.decoder.device, non_blocking=True)
+
+
+def not_finite(dtype: torch.dtype) -> str:
+    if dtype == torch.float16:
+        return "This model's activations overflow float16. Set model.policy.dtype to float32, or bfloat16 if it can."
+    return "The model's probabilities are not finite. If training diverged, try a lower learning rate."
+
+
+def draw(
+    decoder: Decoder, head: Head, adapter: Adapter, attend: Attend, tokens: Tensor, positions: Tensor, uniforms: Tensor
+) -> tuple[Tensor, Tensor]:
+    """One decoding step: the new tokens, and [rows, (token, log-probability, entropy)]."""
+    tokens, logprobs, entropies = head.draw(decoder(tokens, positions, adapter, attend), uniforms)
+    return tokens, torch.stack((tokens.float(), logprobs, entropies), 1)
+
+
+def _passes(pieces: Sequence[Piece], budget: int) -> Iterator[list[Piece]]:
+    """Even shares of the tokens. A piece may be cut between two."""
+    total = sum(len(tokens) for _, tokens in pieces)
+    share = math.ceil(total / math.ceil(total / budget))
+    part, room = list[Piece](), share
+    for context, tokens in pieces:
+        while tokens:
+            taken, tokens = tokens[:room], tokens[room:]
+            part.append((context, taken))
+            room -= len(taken)
+            if not room:
+                yield part
+                part, room = [], share
+    if part:
+        yield part
+
+
+def _weights(adapter: Adapter) -> list[Tensor]:
+    return [weight for layer in adapter for lora in layer for weight in lora]

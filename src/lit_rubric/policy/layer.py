@@ -1,17 +1,12 @@
 """One decoder layer over a flat run of tokens, in two halves, with attention left to the caller."""
 
-from collections.abc import Sequence
+import copy
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-
-class LoRA(NamedTuple):
-    """A fused projection's adapter. It is never merged into the base: bfloat16 would round small updates away."""
-
-    down: Tensor  # [rank, inputs]
-    up: Tensor  # [outputs, rank], scaled
+from .projection import AnyProjection, LoRA, Projection, QuantizedProjection
 
 
 class LayerLoRA(NamedTuple):
@@ -28,41 +23,30 @@ def fused_parts(layer: Any) -> tuple[list[Any], ...]:
     return qkv, [attention.o_proj], [mlp.gate_proj, mlp.up_proj], [mlp.down_proj]
 
 
-class Projection:
-    """Frozen linear layers that share an input, as one matrix product."""
-
-    def __init__(self, bases: Sequence[Any]) -> None:
-        self.bias = None if bases[0].bias is None else torch.cat([base.bias for base in bases])
-        self.weight = torch.cat([base.weight for base in bases])
-        for base, view in zip(bases, self.weight.split([base.out_features for base in bases]), strict=True):
-            base.weight.data = view  # so that the weights stand in memory once
-
-    def __call__(self, x: Tensor, lora: LoRA) -> Tensor:
-        shift = torch.nn.functional.linear(x @ lora.down.T, lora.up, self.bias)
-        # addmm rounds once, after the sum, so a shift below bfloat16's resolution still counts on average.
-        return shift.addmm_(x, self.weight.T)
-
-
-class QuantizedProjection:
-    def __init__(self, bases: Sequence[Any]) -> None:
-        self.bases = bases
-
-    def __call__(self, x: Tensor, lora: LoRA) -> Tensor:
-        return torch.addmm(torch.cat([base(x) for base in self.bases], -1), x @ lora.down.T, lora.up.T)
-
-
 class Layer:
+    qkv: AnyProjection
+    out: AnyProjection
+    gate_up: AnyProjection
+    down: AnyProjection
+
     def __init__(self, source: Any, quantized: bool) -> None:
-        fuse = QuantizedProjection if quantized else Projection
-        self.qkv, self.out, self.gate_up, self.down = (
-            fuse([getattr(part, "base_layer", part) for part in parts]) for parts in fused_parts(source)
-        )
+        self._projections = [_fuse(parts, quantized) for parts in fused_parts(source)]
+        self.qkv, self.out, self.gate_up, self.down = self._projections
         attention = source.self_attn
         self.head_dim = attention.head_dim
         self.heads = (attention.config.num_attention_heads, *[attention.config.num_key_value_heads] * 2)
         self.attention_norm, self.mlp_norm = source.input_layernorm, source.post_attention_layernorm
         self.q_norm, self.k_norm = (getattr(attention, name, torch.nn.Identity()) for name in ("q_norm", "k_norm"))
         self.activation = source.mlp.act_fn
+
+    def room_for(self, lora: LayerLoRA) -> LayerLoRA:
+        """Where the sampler keeps its copy of such an adapter."""
+        return LayerLoRA(*(projection.room_for(part) for projection, part in zip(self._projections, lora, strict=True)))
+
+    def for_decoding(self, kernels: bool) -> "Layer":
+        layer = copy.copy(self)
+        layer.qkv, layer.out, layer.gate_up, layer.down = (p.for_decoding(kernels) for p in self._projections)
+        return layer
 
 
 def before_attention(layer: Layer, lora: LayerLoRA, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
@@ -75,6 +59,13 @@ def after_attention(layer: Layer, lora: LayerLoRA, x: Tensor, attended: Tensor) 
     x = x + layer.out(attended.flatten(1), lora.out)
     gate, up = layer.gate_up(layer.mlp_norm(x), lora.gate_up).chunk(2, -1)
     return x + layer.down(layer.activation(gate) * up, lora.down)
+
+
+def _fuse(parts: list[Any], quantized: bool) -> Projection | QuantizedProjection:
+    bases = [getattr(part, "base_layer", part) for part in parts]
+    if quantized:
+        return QuantizedProjection(bases)
+    return Projection(bases, rank=sum(part.r["default"] for part in parts if hasattr(part, "lora_A")))
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

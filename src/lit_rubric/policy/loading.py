@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from ..errors import InputError, require
 from .config import PolicyConfig
+from .path import AMPERE, capability_of
 
 FAMILIES = ("qwen3", "qwen2", "llama", "mistral")
 _FIXED_ROPES = ("default", "linear", "llama3", "yarn")
@@ -37,20 +38,21 @@ def architecture(name: str) -> Any:
     return config
 
 
-def has_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return bool(torch.cpu._is_avx512_bf16_supported())
-
-
-def compute_dtype(config: PolicyConfig, device: torch.device) -> torch.dtype:
+def compute_dtype(config: PolicyConfig, capability: tuple[int, int] | None) -> torch.dtype:
+    """On a GPU of this compute capability, or on this CPU if it has none."""
     if config.dtype:
-        return {"bfloat16": torch.bfloat16, "float32": torch.float32}[config.dtype]
-    return torch.bfloat16 if has_bfloat16(device) else torch.float32
+        return {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}[config.dtype]
+    if capability is None:
+        return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    return torch.bfloat16 if capability >= AMPERE else torch.float16
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def load_base(config: PolicyConfig, device: torch.device) -> Any:
-    dtype = compute_dtype(config, device)
+    dtype = compute_dtype(config, capability_of(device))
     nf4 = config.quantize and BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
     )

@@ -1,18 +1,29 @@
-"""Divides the device's memory between the sampler's cache and the update's activations."""
+"""Plans the device's memory. Sampling and the update take turns, so each may have nearly all that is free."""
 
+import bisect
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+import gc
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import torch
 
 from ..errors import RunStopped, require
+from .cache import PAGE, pages_for
 from .config import PolicyConfig
+from .head import chunk_tokens
+from .path import Path
+
+T = TypeVar("T")
 
 GIB = 2**30
-_FILL = 0.85  # of the room for activations; the rest is for the backward pass and fragmentation
-_MAX_MICRO_BATCH = 12_288  # a GPU is saturated by then
+_FILL = 0.9  # of the room for activations; the rest is for fragmentation
+_MAX_MICRO_BATCH = 16_384  # a GPU is saturated by then
+_MAX_ROWS = 256
+_PREFILL_TOKENS = 4096
+_CPU_CACHE_GIB = 4
 
 
 @dataclass(frozen=True)
@@ -22,19 +33,166 @@ class Workload:
     prompt_tokens: int
     """Of the longest prompt."""
     new_tokens: int
-    cache_slots: int
-    """Enough for a whole batch at once."""
+    prompts: int
+    group_size: int
+    held_out_prompts: int = 0
+    val_samples: int = 1
+
+    @property
+    def rows(self) -> int:
+        """In a training batch."""
+        return self.prompts * self.group_size
+
+    @property
+    def held_out(self) -> "Workload":
+        return Workload(self.prompt_tokens, self.new_tokens, self.held_out_prompts, self.val_samples)
 
     @property
     def length(self) -> int:
         return self.prompt_tokens + self.new_tokens
 
+    def pages(self, rows: int) -> int:
+        """For this many rows at full length."""
+        return math.ceil(rows / self.group_size) * pages_for(self.prompt_tokens) + rows * pages_for(self.new_tokens)
+
 
 @dataclass(frozen=True)
 class Plan:
-    cache_slots: int
+    cache_pages: int
+    rows: int
+    """The most that decode at once. Fewer do when they are long enough to fill the cache."""
+    prefill_tokens: int
     micro_batch_tokens: int
     recompute: bool
+    keeps_cache: bool
+    """Whether there is room for the cache beside the update, so that it need not be freed for each."""
+
+    def full_rows(self, work: Workload) -> int:
+        """Those that decode at once even at full length."""
+        return max(rows for rows in range(min(self.rows, work.rows) + 1) if work.pages(rows) <= self.cache_pages)
+
+    def with_less_for_sampling(self, work: Workload) -> "Plan":
+        return replace(
+            self,
+            cache_pages=max(work.pages(1), self.cache_pages * 3 // 4),
+            rows=max(1, self.rows * 3 // 4),
+            prefill_tokens=max(PAGE, self.prefill_tokens // 2),
+            keeps_cache=False,
+        )
+
+    def with_less_for_updating(self, work: Workload, may_recompute: bool) -> "Plan":
+        """Gives up what costs least first. A row is never split, so a long one needs recomputation."""
+        if self.keeps_cache:
+            return replace(self, keeps_cache=False)
+        if self.micro_batch_tokens > work.length:
+            return replace(self, micro_batch_tokens=max(work.length, self.micro_batch_tokens * 2 // 3))
+        if may_recompute and not self.recompute:
+            return replace(self, recompute=True)
+        return replace(self, micro_batch_tokens=max(1, self.micro_batch_tokens // 4))
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What the parts of a step take, in bytes."""
+
+    shape: Any
+    itemsize: int
+    """Of the dtype that the base computes in."""
+    path: Path
+
+    @property
+    def page(self) -> int:
+        return int(2 * self.shape.num_hidden_layers * self._key_width * self.itemsize * PAGE)
+
+    def sampling(self, cache_pages: int, rows: int, prefill_tokens: int) -> int:
+        """With the cache."""
+        cache = cache_pages * self.page
+        prefill = prefill_tokens * self._layer * self.itemsize
+        decode = rows * self.shape.vocab_size * (6 if self.path.compiled else 16)
+        if not self.path.kernels:  # a padded float32 copy of one layer's keys
+            decode += 4 * cache // self.shape.num_hidden_layers
+        return int(cache + max(prefill, decode))
+
+    def updating(self, tokens: int, recompute: bool) -> int:
+        kept = self.shape.num_hidden_layers * (self.shape.hidden_size if recompute else self._layer)
+        activations = tokens * (kept + 2 * self._layer) * self.itemsize
+        logits = chunk_tokens(self.path.compiled) * self.shape.vocab_size * (6 if self.path.compiled else 12)
+        return int(activations + logits)
+
+    @property
+    def _layer(self) -> int:
+        """The numbers that a layer keeps per token for its backward pass. Eager code keeps about twice as many."""
+        attention = 3 * self._query_width + 4 * self._key_width
+        layer = 5 * self.shape.hidden_size + attention + 3 * self.shape.intermediate_size
+        copied_keys = 0 if self.path.flex else 6 * self._query_width  # see attention._LONG_TRUNK
+        return int(layer * (1 if self.path.compiled else 2) + copied_keys)
+
+    @property
+    def _query_width(self) -> int:
+        return int(self.shape.num_attention_heads * self._head_dim)
+
+    @property
+    def _key_width(self) -> int:
+        return int(self.shape.num_key_value_heads * self._head_dim)
+
+    @property
+    def _head_dim(self) -> int:
+        return int(getattr(self.shape, "head_dim", None) or self.shape.hidden_size // self.shape.num_attention_heads)
+
+
+def plan(config: PolicyConfig, sizes: Sizes, work: Workload, free: int | None) -> Plan:
+    """`free` is less the reserve. It is None on a CPU, whose plan must not vary with the load, so that runs repeat."""
+    rows = min(max(work.rows, work.held_out.rows), _MAX_ROWS)
+    pages = max(batch.pages(min(batch.rows, rows)) for batch in (work, work.held_out))
+    if config.cache_gib:
+        allowed = int(config.cache_gib * GIB) // sizes.page
+        require(allowed >= work.pages(1), f"model.policy.cache_gib is too small for one row of {work.length} tokens.")
+        pages = min(pages, allowed)
+    if free is None:
+        pages = pages if config.cache_gib else min(pages, max(work.pages(1), _CPU_CACHE_GIB * GIB // sizes.page))
+        tokens = config.micro_batch_tokens or max(1024, work.prompt_tokens + 512)  # rollouts share a long prompt
+        return Plan(pages, rows, tokens, tokens, bool(config.gradient_checkpointing), keeps_cache=False)
+
+    pages = pages_that_fit(sizes, work, pages, rows, free)
+
+    def tokens_that_fit(recompute: bool) -> int:
+        return _most(_MAX_MICRO_BATCH, lambda tokens: sizes.updating(tokens, recompute) <= _FILL * free)
+
+    recompute = config.gradient_checkpointing
+    if recompute is None:
+        recompute = not sizes.updating(max(work.length, config.micro_batch_tokens or 0), False) <= _FILL * free
+    tokens = config.micro_batch_tokens or max(work.length, tokens_that_fit(recompute))
+    both = pages * sizes.page + sizes.updating(max(tokens, work.length), recompute)
+    return Plan(pages, rows, _PREFILL_TOKENS, tokens, recompute, keeps_cache=both <= _FILL * free)
+
+
+def pages_that_fit(sizes: Sizes, work: Workload, wanted: int, rows: int, free: int) -> int:
+    """At least one row's, so that a GPU that is too small fails, and says so."""
+    return max(work.pages(1), _most(wanted, lambda pages: sizes.sampling(pages, rows, _PREFILL_TOKENS) <= free))
+
+
+def reserve_bytes(model: Any) -> int:
+    """For CUDA graphs and kernels, and for the adapter's gradient, Adam's moments and fused copies."""
+    return int(0.5 * GIB + 28 * sum(weight.numel() for weight in model.parameters() if weight.requires_grad))
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this process may still allocate on a GPU."""
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
+    return min(free, allowed - torch.cuda.memory_reserved(device))
+
+
+def retrying(work: Callable[[], T], shrink: Callable[[], bool]) -> T:
+    """Does the work again whenever it runs out of memory, for as long as `shrink` finds something to give up."""
+    while True:
+        try:
+            return work()
+        except torch.OutOfMemoryError:
+            if not shrink():
+                raise
+        gc.collect()  # the error's frames held tensors
 
 
 @contextlib.contextmanager
@@ -46,53 +204,6 @@ def advice(doing: str, remedy: str) -> Iterator[None]:
         raise RunStopped(f"The GPU ran out of memory while {doing}. {remedy}") from error
 
 
-def free_bytes(device: torch.device) -> int:
-    """What this process may still allocate on a GPU."""
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
-    return min(free, allowed - torch.cuda.memory_reserved(device))
-
-
-def reserve_bytes(model: Any) -> int:
-    """For the head's chunks and CUDA graphs, and the adapter's gradient, Adam's moments and fused copies."""
-    return int(1.5 * GIB + 20 * sum(weight.numel() for weight in model.parameters() if weight.requires_grad))
-
-
-def slot_bytes(shape: Any, itemsize: int) -> int:
-    return int(2 * shape.num_hidden_layers * shape.num_key_value_heads * _head_dim(shape) * itemsize)
-
-
-def activation_bytes(shape: Any, itemsize: int, compiled: bool, recompute: bool) -> int:
-    """Per token, counted from what a layer keeps for its backward pass. Eager code keeps about twice as much."""
-    attention = (3 * shape.num_attention_heads + 4 * shape.num_key_value_heads) * _head_dim(shape)
-    layer = (5 * shape.hidden_size + attention + 3 * shape.intermediate_size) * (1 if compiled else 2)
-    kept = shape.num_hidden_layers * (shape.hidden_size if recompute else layer)
-    return int((kept + 2 * layer) * itemsize)
-
-
-def plan(config: PolicyConfig, shape: Any, work: Workload, itemsize: int, compiled: bool, free: int | None) -> Plan:
-    """`free` is less the reserve. It is None on a CPU, whose plan must not vary with the load, so that runs repeat."""
-    per_slot = slot_bytes(shape, itemsize)
-    if config.cache_gib:
-        affordable = int(config.cache_gib * GIB) // per_slot
-        require(affordable >= work.length, f"model.policy.cache_gib is too small for one row of {work.length} tokens.")
-    else:
-        affordable = max(work.length, (4 * GIB if free is None else free // 2) // per_slot)
-    slots = min(work.cache_slots, affordable)
-    if free is None:
-        tokens = max(1024, work.prompt_tokens + 512)  # room for several rollouts to share a long prompt
-        return Plan(slots, config.micro_batch_tokens or tokens, bool(config.gradient_checkpointing))
-
-    def tokens_that_fit(recompute: bool) -> int:
-        return int(_FILL * (free - slots * per_slot)) // activation_bytes(shape, itemsize, compiled, recompute)
-
-    recompute = config.gradient_checkpointing
-    if recompute is None:
-        recompute = tokens_that_fit(False) < max(work.length, config.micro_batch_tokens or 0)
-    fitting = max(work.length, min(tokens_that_fit(recompute), _MAX_MICRO_BATCH))
-    return Plan(slots, config.micro_batch_tokens or fitting, recompute)
-
-
-def _head_dim(shape: Any) -> int:
-    return int(getattr(shape, "head_dim", None) or shape.hidden_size // shape.num_attention_heads)
+def _most(limit: int, fits: Callable[[int], bool]) -> int:
+    """The largest count up to the limit that fits, or 0."""
+    return bisect.bisect_left(range(1, limit + 1), True, key=lambda count: not fits(count))

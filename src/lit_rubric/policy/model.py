@@ -2,46 +2,67 @@
 
 import logging
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.utils._triton import has_triton
 
-from . import attention, memory, packing
+from . import attention, flex, memory, packing
 from .adapter import with_lora
 from .config import PolicyConfig
 from .decoder import Adapter, Decoder, by_layer
 from .engine import Engine
 from .head import Head
-from .loading import compute_dtype, has_bfloat16, load_base
+from .loading import load_base
+from .path import PLAIN, Path
+from .scaling import LossScale
 
 log = logging.getLogger(__name__)
 
+TO_SAVE_MEMORY = "Set model.policy.quantize to nf4, or lower model.max_new_tokens or model.max_prompt_tokens."
+LEAST_TOKENS = 128
+"""Any policy takes a prompt and an answer of this length each, whatever its run needs, for the self-test's sake."""
+
 
 class Policy:
-    """Not an nn.Module, so that Lightning neither casts the base nor writes it into checkpoints."""
+    """Not an nn.Module, so that Lightning neither casts the base nor writes it into checkpoints.
 
-    @memory.advice("loading", "Set model.policy.quantize to nf4, or lower model.policy.cache_gib.")
+    It starts on the plain path. `self_test.choose_path` moves it to the fast one.
+    """
+
+    @memory.advice("loading", "Set model.policy.quantize to nf4, or name a smaller model.")
     def __init__(
         self, config: PolicyConfig, work: memory.Workload, temperature: float, device: torch.device, seed: int
     ) -> None:
-        on_gpu = device.type == "cuda"
-        in_bfloat16 = has_bfloat16(device) and compute_dtype(config, device) == torch.bfloat16
-        self.compiled = on_gpu and config.compile and in_bfloat16 and has_triton()
-        if on_gpu and config.compile and not self.compiled:
-            log.info("Running without compilation or CUDA graphs, which need bfloat16 and Triton.")
+        self.config, self.work, self.temperature = config, work, temperature
+        self._limits = replace(
+            work, prompt_tokens=max(work.prompt_tokens, LEAST_TOKENS), new_tokens=max(work.new_tokens, LEAST_TOKENS)
+        )
         self.model = with_lora(load_base(config, device), config, seed)
-        self.decoder = Decoder(self.model, work.length, self.compiled)
-        self.head = Head(self.decoder.head, temperature, self.compiled)
+        self.decoder = Decoder(self.model, self._limits.length)
+        self.loss_scale = LossScale(enabled=self.decoder.dtype == torch.float16)
         with torch.no_grad():
-            self._start = by_layer(self.decoder.fused_adapter())
-        free = memory.free_bytes(device) - memory.reserve_bytes(self.model) if on_gpu else None
-        self.plan = memory.plan(config, self.decoder.config, work, self.decoder.dtype.itemsize, self.compiled, free)
-        self._capacity = -(-max(self.plan.micro_batch_tokens, work.length) // 128) * 128
-        self.engine = Engine(self.decoder, self.head, self.plan.cache_slots, graphs=self.compiled)
+            self._reference = by_layer(self.decoder.fused_adapter())
+        self._free = memory.free_bytes(device) - memory.reserve_bytes(self.model) if device.type == "cuda" else None
+        self.take(PLAIN)
+
+    def take(self, path: Path) -> None:
+        self.path = path
+        self.decoder.compile(path.compiled)
+        self.head = Head(self.decoder.head, self.temperature, path.compiled)
+        self._flex = flex.TreeAttention(path.compiled) if path.flex else None
+        if path.kernels:
+            from .kernels.engine import KernelEngine
+
+            self.engine: Engine = KernelEngine(self.decoder, self.head, self._limits, path.graphs)
+        else:
+            self.engine = Engine(self.decoder, self.head)
+        self.sizes = memory.Sizes(self.decoder.config, self.engine.cache.stored.itemsize, path)
+        self.plan = memory.plan(self.config, self.sizes, self.work, self._free)
 
     def micro_batches(self, trees: Iterable[packing.Tree]) -> Iterator[packing.Pack]:
-        return packing.pack(trees, self.plan.micro_batch_tokens, self.decoder.device)
+        multiple = flex.PACK_MULTIPLE if self._flex else 1
+        return packing.pack(trees, self.plan.micro_batch_tokens, self.decoder.device, multiple)
 
     def logprobs(self, pack: packing.Pack) -> Tensor:
         """Of the pack's sampled tokens under the current adapter, with a gradient."""
@@ -50,12 +71,42 @@ class Policy:
     @torch.no_grad()
     def start_logprobs(self, pack: packing.Pack) -> Tensor:
         """The same under the policy that training started from."""
-        return self._logprobs(pack, self._start, recompute=False)
+        return self._logprobs(pack, self._reference, recompute=False)
+
+    def allocate_cache(self, wanted_pages: int) -> None:
+        self.release_cache()
+        pages = max(self.work.pages(1), min(wanted_pages, self.plan.cache_pages))
+        if self.decoder.device.type == "cuda" and not self.plan.keeps_cache:
+            free = memory.free_bytes(self.decoder.device)  # a local judge may have taken some since the plan was made
+            pages = memory.pages_that_fit(self.sizes, self.work, pages, self.plan.rows, free)
+        self.engine.cache.allocate(max(pages, self.engine.cache.pages))
+
+    def release_cache(self) -> None:
+        if not self.plan.keeps_cache:
+            self.engine.cache.release()
+            torch.cuda.empty_cache()  # or small tensors that live on would pin the cache's memory, in pieces
+
+    def shrink_sampling(self) -> bool:
+        """After running out of memory. False if there is nothing left to give up."""
+        held = self.engine.cache.pages or self.plan.cache_pages
+        plan = replace(self.plan, cache_pages=held).with_less_for_sampling(self.work)
+        cache_gib = plan.cache_pages * self.sizes.page / memory.GIB
+        return self._shrink_to(plan, f"sampling; going on with at most {plan.rows} rows in {cache_gib:.1f} GiB")
+
+    def shrink_updating(self) -> bool:
+        plan = self.plan.with_less_for_updating(self.work, self.config.gradient_checkpointing is not False)
+        recomputing = ", with gradient checkpointing" if plan.recompute else ""
+        return self._shrink_to(plan, f"updating; going on with {plan.micro_batch_tokens} tokens at a time{recomputing}")
+
+    def _shrink_to(self, plan: memory.Plan, outcome: str) -> bool:
+        if plan == self.plan:
+            return False
+        log.info("The GPU ran out of memory while %s.", outcome)
+        self.plan = plan
+        self.release_cache()
+        return True
 
     def _logprobs(self, pack: packing.Pack, adapter: Adapter, recompute: bool) -> Tensor:
-        if self.compiled:
-            attend = attention.all_at_once(pack.sizes, self._capacity, self.decoder.device)
-        else:
-            attend = attention.branch_by_branch(pack.sizes)
+        attend = self._flex(pack.sizes, self.decoder.device) if self._flex else attention.branch_by_branch(pack.sizes)
         hidden = self.decoder(pack.tokens, pack.positions, adapter, attend, recompute)
-        return self.head.logprobs(hidden[pack.at], pack.targets)
+        return self.head.logprobs(hidden.index_select(0, pack.at), pack.targets)

@@ -2,13 +2,23 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..types import Episode
+
+class Branch(Protocol):
+    """An episode, or a row of the sampler."""
+
+    @property
+    def tokens(self) -> Sequence[int]: ...
+    @property
+    def logprobs(self) -> Sequence[float]: ...
+    @property
+    def sampled(self) -> Sequence[bool]: ...
 
 
 @dataclass(frozen=True)
@@ -16,7 +26,7 @@ class Tree:
     """The trunk is the prompt less its last token. That token starts each branch, and predicts its first."""
 
     prompt: tuple[int, ...]
-    episodes: dict[int, Episode]
+    episodes: dict[int, Branch]
     """By the caller's own numbering."""
 
     @property
@@ -39,8 +49,11 @@ class Pack:
     episode: Tensor
 
 
-def pack(trees: Iterable[Tree], budget: int, device: torch.device) -> Iterator[Pack]:
-    """First fit, largest first. A tree over the budget is split, and only then is its prompt computed again."""
+def pack(trees: Iterable[Tree], budget: int, device: torch.device, multiple: int = 1) -> Iterator[Pack]:
+    """First fit, largest first. A tree over the budget is split, and only then is its prompt computed again.
+
+    Each pack is padded to a `multiple` of tokens, with a trunk that has no branches.
+    """
     bins: list[list[Tree]] = []
     for tree in sorted((part for whole in trees for part in _split(whole, budget)), key=lambda t: -sum(t.sizes)):
         for trees_in_bin in bins:
@@ -49,11 +62,11 @@ def pack(trees: Iterable[Tree], budget: int, device: torch.device) -> Iterator[P
                 break
         else:
             bins.append([tree])
-    return (_lay_out(trees_in_bin, device) for trees_in_bin in bins)
+    return (_lay_out(trees_in_bin, device, multiple) for trees_in_bin in bins)
 
 
 def _split(tree: Tree, budget: int) -> Iterator[Tree]:
-    part: dict[int, Episode] = {}
+    part: dict[int, Branch] = {}
     for number, episode in tree.episodes.items():
         if part and sum(Tree(tree.prompt, part).sizes) + len(episode.tokens) > budget:
             yield Tree(tree.prompt, part)
@@ -63,7 +76,7 @@ def _split(tree: Tree, budget: int) -> Iterator[Tree]:
         yield Tree(tree.prompt, part)
 
 
-def _lay_out(trees: Sequence[Tree], device: torch.device) -> Pack:
+def _lay_out(trees: Sequence[Tree], device: torch.device, multiple: int) -> Pack:
     tokens: list[int] = []
     positions: list[int] = []
     sampled: list[tuple[NDArray[np.generic], ...]] = []
@@ -77,5 +90,11 @@ def _lay_out(trees: Sequence[Tree], device: torch.device) -> Pack:
             sampled.append((len(tokens) + own, targets, logprobs, np.full(len(own), number)))
             tokens += (last, *episode.tokens[:-1])
             positions += range(len(trunk), len(trunk) + len(episode.tokens))
+    sizes = [tree.sizes for tree in trees]
+    if padding := -len(tokens) % multiple:
+        sizes.append([padding])
+        tokens += [0] * padding
+        positions += [0] * padding
     columns = np.array(tokens), np.array(positions), *map(np.concatenate, zip(*sampled, strict=True))
-    return Pack([tree.sizes for tree in trees], *(torch.from_numpy(column).to(device) for column in columns))
+    # Without waiting for the GPU, so that this pack is laid out while the one before it is computed.
+    return Pack(sizes, *(torch.from_numpy(column).to(device, non_blocking=True) for column in columns))

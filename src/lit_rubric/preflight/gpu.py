@@ -3,41 +3,54 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from ..policy import memory
 from ..policy.config import PolicyConfig
+from ..policy.loading import compute_dtype
+from ..policy.path import fastest
 
 _NF4_BYTES = 0.5 + 4 / 64  # a float32 scale for each block of 64 weights
+_DRIVER_BYTES = memory.GIB // 2  # CUDA's own context
+
+
+@dataclass(frozen=True)
+class Card:
+    capacity: int
+    capability: tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Footprint:
     """In bytes."""
 
+    dtype: torch.dtype
     weights: float
-    cache: int
-    activations: int
     reserve: int
+    sampling: int
+    updating: int
     plan: memory.Plan
-
-    @property
-    def total(self) -> float:
-        return self.weights + self.cache + self.activations + self.reserve
+    peak: float
+    fits: bool
 
 
-def footprint(config: PolicyConfig, model: Any, work: memory.Workload, capacity: int) -> Footprint:
-    """On a GPU that has bfloat16 and `capacity` bytes free. `model` may be a skeleton."""
-    itemsize = 4 if config.dtype == "float32" else 2
-    compiled, shape = config.compile and itemsize == 2, model.get_base_model().config
+def footprint(config: PolicyConfig, model: Any, work: memory.Workload, card: Card) -> Footprint:
+    """With the card to itself, and the self-test passed. `model` may be a skeleton."""
+    dtype = compute_dtype(config, card.capability)
+    sizes = memory.Sizes(model.get_base_model().config, dtype.itemsize, fastest(config, dtype, card.capability))
 
     def bytes_each(name: str, weight: Any) -> float:
         if weight.requires_grad:
             return 4
-        return _NF4_BYTES if config.quantize and ".layers." in name and weight.ndim == 2 else itemsize
+        return _NF4_BYTES if config.quantize and ".layers." in name and weight.ndim == 2 else dtype.itemsize
 
     weights = sum(weight.numel() * bytes_each(name, weight) for name, weight in model.named_parameters())
-    reserve = memory.reserve_bytes(model)
-    plan = memory.plan(config, shape, work, itemsize, compiled, int(capacity - weights - reserve))
-    cache = plan.cache_slots * memory.slot_bytes(shape, itemsize)
-    tokens = max(plan.micro_batch_tokens, work.length)  # a row is never split
-    activations = tokens * memory.activation_bytes(shape, itemsize, compiled, plan.recompute)
-    return Footprint(weights, cache, activations, reserve, plan)
+    reserve = _DRIVER_BYTES + memory.reserve_bytes(model)
+    plan = memory.plan(config, sizes, work, int(card.capacity - weights - reserve))
+    sampling = sizes.sampling(plan.cache_pages, plan.rows, plan.prefill_tokens)
+    batch_tokens = work.prompts * work.prompt_tokens + work.rows * work.new_tokens
+    tokens = max(min(plan.micro_batch_tokens, batch_tokens), work.length)  # a row is never split
+    updating = sizes.updating(tokens, plan.recompute)
+    kept_cache = plan.cache_pages * sizes.page if plan.keeps_cache else 0
+    peak = weights + reserve + max(sampling, kept_cache + updating)
+    return Footprint(dtype, weights, reserve, sampling, updating, plan, peak, fits=peak <= card.capacity)

@@ -8,13 +8,18 @@ import torch
 from tabulate import tabulate
 
 from ..module import GRPOModule
+from ..policy.loading import dtype_name
 from ..policy.memory import GIB
+from ..policy.path import AMPERE, capability_of
 from ..run.resume import describe_defenses
 from ..types import Task
 from .cost import Estimate
-from .gpu import footprint
+from .gpu import Card, footprint
 
-_USUAL_GPUS = (16, 24, 48, 80)
+_USUAL_GPUS = {
+    "T4, 15": Card(15 * GIB, (7, 5)),
+    **{str(size): Card(size * GIB, AMPERE) for size in (16, 24, 48, 80)},
+}
 
 
 def data_section(module: GRPOModule) -> str:
@@ -35,16 +40,23 @@ def data_section(module: GRPOModule) -> str:
 
 
 def memory_section(module: GRPOModule) -> str:
-    device = module.trainer.strategy.root_device
-    own = [torch.cuda.get_device_properties(device).total_memory] if device.type == "cuda" else []
+    device, work = module.trainer.strategy.root_device, module.workload
+    cards = _USUAL_GPUS
+    if capability := capability_of(device):
+        own = torch.cuda.get_device_properties(device)
+        cards = {own.name: Card(own.total_memory, capability)}
     rows = []
-    for capacity in own or [size * GIB for size in _USUAL_GPUS]:
-        use = footprint(module.policy_config, module.policy.model, module.workload, capacity)
-        sizes = (f"{size / GIB:.1f}" for size in (use.weights, use.cache, use.activations, use.reserve, use.total))
-        fits = "no" if use.total > capacity else "with recomputation" if use.plan.recompute else "yes"
-        rows.append((f"{capacity / GIB:.0f}", *sizes, fits))
-    table = _table(("GPU", "weights", "cache", "activations", "reserve", "total", "fits"), rows)
-    return _section("GPU memory in GiB (computed, and never measured on a GPU)", table)
+    for name, card in cards.items():
+        use = footprint(module.policy_config, module.policy.model, work, card)
+        sizes = (f"{size / GIB:.1f}" for size in (use.weights, use.reserve, use.sampling, use.updating, use.peak))
+        fits = "no" if not use.fits else "with recomputation" if use.plan.recompute else "yes"
+        rows.append((name, dtype_name(use.dtype), *sizes, f"{use.plan.full_rows(work)} of {work.rows}", fits))
+    table = _table(("GPU", "dtype", "weights", "reserve", "sampling", "update", "peak", "rows at once", "fits"), rows)
+    return _section("GPU memory in GiB, by the plan", table, "More rows decode at once while they are short.")
+
+
+def step_section(facts: Mapping[str, str]) -> str:
+    return _section("One real step", tabulate(facts.items(), tablefmt="plain", disable_numparse=True))
 
 
 def cost_section(estimates: Sequence[Estimate], steps: int, evaluations: int) -> str:

@@ -1,0 +1,66 @@
+"""The engine of the fast path. A decoding step never waits for the host, so it can be a CUDA graph."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..cache import Context
+from ..decoder import Adapter, Attend, Decoder
+from ..engine import Engine, draw
+from ..head import Head
+from ..memory import Workload
+from .graphs import Graphed, bucket
+from .tiles import Tiler, lengthen
+
+
+class KernelEngine(Engine):
+    burst = 16  # the host looks only this often, and what a row draws past its end is thrown away
+
+    def __init__(self, decoder: Decoder, head: Head, work: Workload, graphs: bool) -> None:
+        super().__init__(decoder, head, kernels=True)
+        tiler = partial(Tiler, self.cache, self._heads, work)
+        self._prefill_tiler = tiler(per_prompt=work.length, per_row=work.length)
+        self._decode_tiler = tiler(per_prompt=work.group_size, per_row=1)
+        # Not a method, which would tie the engine and its memory up in a cycle.
+        step = partial(_step, self._decoding, head, self._adapter, self._decode_tiler)
+        self._step = Graphed(step) if graphs else step
+
+    def _prefilling(self, contexts: Sequence[Context], counts: Sequence[int], slots: Tensor) -> Attend:
+        return self._prefill_tiler.attend(slots, *map(self._tensor, self._prefill_tiler.tables(contexts, counts)))
+
+    def _decode(self, contexts: Sequence[Context], tokens: NDArray[Any], *per_draw: NDArray[Any]) -> Tensor:
+        prompt_tiles, own_tiles = self._decode_tiler.tables(contexts, [1] * len(contexts))
+        rows = bucket(len(contexts))
+        last, own = (self._tensor(_padded(array, rows)) for array in (tokens, own_tiles))
+        prompts = self._tensor(_padded(prompt_tiles, max(4, triton.next_power_of_2(len(prompt_tiles)))))
+        draws = []
+        for positions, slots, uniforms in zip(*(self._tensor(_padded(a, rows).T) for a in per_draw), strict=True):
+            last, drawn = self._step(last, positions, slots, uniforms, prompts, own)
+            lengthen(own)
+            draws.append(drawn)
+        return torch.stack(draws, 1)
+
+
+def _step(
+    decoder: Decoder,
+    head: Head,
+    adapter: Adapter,
+    tiler: Tiler,
+    tokens: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    uniforms: Tensor,
+    *tiles: Tensor,
+) -> tuple[Tensor, Tensor]:
+    return draw(decoder, head, adapter, tiler.attend(slots, *tiles), tokens, positions, uniforms)
+
+
+def _padded(array: NDArray[Any], rows: int) -> NDArray[Any]:
+    """With rows of zeros. As a tile, such a row has no tokens."""
+    return np.concatenate((array, np.zeros((rows - len(array), *array.shape[1:]), array.dtype)))

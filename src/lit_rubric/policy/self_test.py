@@ -1,0 +1,178 @@
+"""Holds the policy's sampler and update to transformers' plain forward pass, on the user's own GPU."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, count
+
+import torch
+from torch import Tensor
+
+from ..errors import RunStopped
+from ..types import keyed_rng
+from . import memory
+from .engine import not_finite
+from .model import LEAST_TOKENS, TO_SAVE_MEMORY, Policy
+from .packing import Tree
+from .path import PLAIN, capability_of, fastest
+from .sampler import Row, Sampler
+from .scaling import LossScale
+
+log = logging.getLogger(__name__)
+
+Groups = Sequence[Sequence[Row]]
+Scorer = Callable[[Policy, Groups], Iterator[tuple[Tensor, Tensor]]]
+"""Gives the sampled tokens' log-probabilities in parts, each with the row that each token is from."""
+
+_PROMPT_TOKENS = (70, 9)  # one of them fills more than a page
+_GROUP_SIZE = 2
+_ANSWER_TOKENS = 80
+_OBSERVATION_TOKENS = 44
+_SHIFT = 0.05
+"""How much the test's adapter changes each projection's output, roughly."""
+
+
+@dataclass(frozen=True)
+class Errors:
+    """Distances from transformers."""
+
+    sampler: float
+    """Of the log-probabilities, in nats per token."""
+    trainer: float
+    gradient: float
+    """As a share of its norm."""
+
+    def within(self, bound: "Errors") -> bool:
+        return self.sampler <= bound.sampler and self.trainer <= bound.trainer and self.gradient <= bound.gradient
+
+    def __str__(self) -> str:
+        return f"sampler {self.sampler:.3f} and trainer {self.trainer:.3f} nats a token, gradient {self.gradient:.1%}"
+
+
+_BEYOND_ROUNDING = Errors(0.3, 0.3, 0.5)
+
+
+@memory.advice("testing itself", TO_SAVE_MEMORY)
+def choose_path(policy: Policy) -> Errors | None:
+    """Leaves the policy on the fast path if that works and is right, or else on the plain one. Gives its errors.
+
+    How far rounding alone moves the numbers depends on the model, so the plain path's errors are the yardstick.
+    """
+    fast = fastest(policy.config, policy.decoder.dtype, capability_of(policy.decoder.device))
+    if fast == PLAIN and policy.decoder.device.type == "cpu":  # the project's own tests run this very code
+        return None
+    plain = measure(policy)
+    if not plain.within(_BEYOND_ROUNDING):
+        raise RunStopped(f"On this GPU lit-rubric does not compute what transformers does: {plain}. Please report it.")
+    if fast == PLAIN:
+        return plain
+    rounding = max(plain.sampler, plain.trainer)
+    allowed = Errors(3 * rounding + 0.002, 3 * rounding + 0.002, 3 * plain.gradient + 0.01)
+    try:
+        policy.take(fast)
+        errors = measure(policy)
+    except Exception as error:  # compilers and drivers fail in more ways than can be listed
+        log.debug("The fast path failed.", exc_info=True)
+        reason = f"cannot run here ({_root_cause(error)})"
+    else:
+        if errors.within(allowed):
+            return errors
+        reason = f"disagrees with transformers ({errors})"
+    log.warning("Taking the plain path, which is several times slower, as the fast one %s.", reason)
+    policy.take(PLAIN)
+    return plain
+
+
+def measure(policy: Policy) -> Errors:
+    """Samples a few rows as a run does, with a non-zero adapter. The policy is left as it was."""
+    with torch.inference_mode(False), torch.enable_grad(), _under_test(policy):
+        groups = _sample(policy)
+        rows = [row for group in groups for row in group]
+        sampled = torch.tensor([p for row in rows for p, own in zip(row.logprobs, row.sampled, strict=True) if own])
+        expected, expected_gradient = _with_gradient(policy, groups, _through_transformers)
+        if not expected.isfinite().all():
+            raise RunStopped(not_finite(policy.decoder.dtype))
+        trained, gradient = _with_gradient(policy, groups, _through_the_update)
+    return Errors(
+        sampler=(sampled - expected).abs().mean().item(),
+        trainer=(trained - expected).abs().mean().item(),
+        gradient=((gradient - expected_gradient).norm() / expected_gradient.norm()).item(),
+    )
+
+
+@contextlib.contextmanager
+def _under_test(policy: Policy) -> Iterator[None]:
+    work, plan, generator = policy.work, policy.plan, torch.Generator().manual_seed(0)
+    adapted = [module for module in policy.model.modules() if hasattr(module, "lora_B")]
+    ups = [module.lora_B["default"].weight for module in adapted]
+    saved = [up.detach().clone() for up in ups]
+    for module, up in zip(adapted, ups, strict=True):
+        spread = _SHIFT / module.scaling["default"] / up.shape[1] ** 0.5
+        up.data += spread * torch.randn(up.shape, generator=generator).to(up.device)
+    policy.work = memory.Workload(LEAST_TOKENS, LEAST_TOKENS, len(_PROMPT_TOKENS), _GROUP_SIZE)
+    policy.plan = replace(plan, cache_pages=policy.work.pages(policy.work.rows), rows=policy.work.rows)
+    policy.model.eval()  # a starting adapter may have dropout, which our own passes never apply
+    try:
+        yield
+    finally:
+        for up, weights in zip(ups, saved, strict=True):
+            up.data.copy_(weights)
+        policy.model.zero_grad()
+        policy.work, policy.plan = work, plan
+
+
+def _sample(policy: Policy) -> Groups:
+    """Rows pause at one token in eight, so that they fall out of step. The first time, each reads an observation."""
+    rng = keyed_rng("self-test")
+
+    def text(length: int) -> list[int]:
+        return list(map(int, rng.integers(len(policy.decoder.head), size=length)))
+
+    prompts = [tuple(text(length)) for length in _PROMPT_TOKENS]
+    groups = [[Row(prompt, rng.random(_ANSWER_TOKENS)) for _ in range(_GROUP_SIZE)] for prompt in prompts]
+    with Sampler(policy, groups, pause_on=range(0, len(policy.decoder.head), 8)) as sampler:
+        while sampler.busy:
+            for row in sampler.advance():
+                if not row.room:
+                    sampler.close(row)
+                elif all(row.sampled) and row.room > _OBSERVATION_TOKENS:
+                    sampler.resume(row, text(_OBSERVATION_TOKENS))
+                else:
+                    sampler.resume(row)
+    return groups
+
+
+def _through_transformers(policy: Policy, groups: Groups) -> Iterator[tuple[Tensor, Tensor]]:
+    for number, row in enumerate(chain.from_iterable(groups)):
+        tokens = torch.tensor([*row.prompt, *row.tokens], device=policy.decoder.device)
+        logits = policy.model(tokens[None, :-1], use_cache=False, logits_to_keep=len(row.tokens)).logits[0]
+        logprobs = (logits.float() / policy.temperature).log_softmax(1).gather(1, tokens[len(row.prompt) :, None])
+        yield logprobs[row.sampled, 0], torch.full((sum(row.sampled),), number)
+
+
+def _through_the_update(policy: Policy, groups: Groups) -> Iterator[tuple[Tensor, Tensor]]:
+    numbers = count()
+    trees = [Tree(rows[0].prompt, {next(numbers): row for row in rows}) for rows in groups]
+    return ((policy.logprobs(pack), pack.episode) for pack in policy.micro_batches(trees))
+
+
+def _with_gradient(policy: Policy, groups: Groups, scorer: Scorer) -> tuple[Tensor, Tensor]:
+    """The log-probabilities of the sampled tokens, row by row, and the gradient of their sum."""
+    scale = LossScale(policy.loss_scale.enabled, value=1.0)
+    while True:
+        policy.model.zero_grad()
+        found, rows = [], []
+        for logprobs, row_of_each in scorer(policy, groups):
+            torch.autograd.backward(scale.scaled(logprobs.sum()))
+            found.append(logprobs.detach().cpu())
+            rows.append(row_of_each.cpu())
+        gradient = torch.cat([weight.grad.flatten() for weight in policy.model.parameters() if weight.requires_grad])
+        if not scale.overflowed([gradient]):
+            return torch.cat(found)[torch.cat(rows).argsort(stable=True)], gradient
+
+
+def _root_cause(error: BaseException) -> str:
+    while inner := error.__cause__ or getattr(error, "inner_exception", None):
+        error = inner
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
