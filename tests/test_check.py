@@ -16,7 +16,7 @@ from lit_rubric.policy.adapter import with_lora
 from lit_rubric.policy.loading import load_base
 from lit_rubric.policy.memory import GIB, Workload
 from lit_rubric.policy.skeleton import skeleton
-from lit_rubric.preflight.gpu import footprint
+from lit_rubric.preflight.gpu import Card, footprint
 from lit_rubric.preflight.kinship import kinship
 from llm_server import INPUT_TOKENS, OUTPUT_TOKENS, Error, LLMServer
 
@@ -196,6 +196,6 @@ def test_the_weights_are_counted_as_they_are_loaded(quantize):
     config = PolicyConfig(tiny.model_dir(tie_word_embeddings=True), quantize=quantize, dtype="bfloat16")
     weights = list(with_lora(load_base(config, torch.device("cpu")), config, 0).parameters())
     scales = [weight.quant_state.absmax for weight in weights if hasattr(weight, "quant_state")]
-    use = footprint(config, skeleton(config), Workload(10, 10, 1000), 16 * GIB)
+    use = footprint(config, skeleton(config), Workload(10, 10, 2, 4), Card(16 * GIB, (8, 0)))
     assert use.weights == sum(tensor.nbytes for tensor in weights + scales)
-    assert use.cache == 1000 * 2 * 2 * 2 * 16 * 2
+    assert use.plan.cache_pages == 2 + 8

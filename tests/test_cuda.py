@@ -103,6 +103,10 @@ def test_a_tiny_qwen3_passes_the_self_test_and_learns(config, tmp_path):
     scores = tiny.curve(tiny.fit(tmp_path, steps=30, model=model, accelerator="cuda"), "eval/train_judge")
     assert model.policy.path.graphs
     assert scores[30] > scores[0] + 0.25
+    if not config:
+        (validated,) = tiny.trainer(tmp_path, accelerator="cuda").validate(model, tiny.data(), verbose=False)
+        assert model.policy.path.graphs
+        assert validated["eval/train_judge"] == pytest.approx(scores[30], abs=0.1)
 
 
 def test_the_self_test_catches_a_wrong_kernel(monkeypatch, caplog):
@@ -118,22 +122,22 @@ def test_with_no_c_compiler_a_run_takes_the_plain_path(tmp_path):
     assert "Taking the plain path" in tiny.without_a_compiler(program, tmp_path)
 
 
-def test_a_seed_decides_the_adapter_and_a_deleted_policy_frees_its_memory():
-    def first_weights():
-        policy = on_cuda()
-        policy.take(replace(policy.path, compiled=False))
-        ragged_rows(policy)
-        return next(w.cpu() for name, w in policy.model.named_parameters() if "lora_A" in name), policy.engine.cache
+def test_a_seed_gives_the_adapter_that_it_gives_on_a_cpu(tmp_path):
+    on_gpu, on_cpu = (tiny.fit(tmp_path, steps=0, accelerator=accelerator) for accelerator in ("cuda", "cpu"))
+    assert tiny.same_weights(on_gpu, on_cpu)
 
+
+def test_a_deleted_policy_frees_its_cache_at_once():
+    policy = on_cuda()
+    policy.take(replace(policy.path, compiled=False))
+    reference.sample(policy, reference.rows())
+    cache = weakref.ref(policy.engine.cache)
     gc.disable()
     try:
-        first, cache = first_weights()
-        cache = weakref.ref(cache)
+        del policy
         assert cache() is None
     finally:
         gc.enable()
-    torch.rand(5, device="cuda")
-    assert torch.equal(first, first_weights()[0])
 
 
 def test_really_running_out_of_memory_shrinks_the_work_and_goes_on():

@@ -158,20 +158,3 @@ def test_other_settings_on_resume_are_used_in_a_new_folder_unless_they_only_save
     assert leaner.folder.checkpoint == checkpoint
     assert tiny.curve(leaner, "train/lr") == {1: 0.01, 2: 0.01, 3: 0.01}
     assert len(model.folder.samples("train", 2).read_text().splitlines()) == 2 * 3
-
-
-@pytest.mark.parametrize(
-    ("target", "setting"),
-    [
-        ("policy.model.Policy.logprobs", "micro_batch_tokens"),
-        ("policy.engine.Engine.draw", "cache_gib"),
-        ("policy.model.load_base", "quantize"),
-    ],
-)
-def test_running_out_of_memory_names_the_setting_to_lower(target, setting, tmp_path, monkeypatch):
-    def full(*_):
-        raise torch.OutOfMemoryError("CUDA out of memory")
-
-    monkeypatch.setattr(f"lit_rubric.{target}", full)
-    with pytest.raises(RunStopped, match=f"model.policy.{setting}"):
-        tiny.fit(tmp_path, datamodule=tiny.data(val=None, val_size=0))

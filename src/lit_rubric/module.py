@@ -196,16 +196,22 @@ class GRPOModule(RunModule):
             gc.collect()
         device = self.trainer.strategy.root_device
         self.policy = Policy(self.policy_config, self.workload, self.temperature, device, self.seed)
-        errors = choose_path(self.policy)
-        self._mismatch = MismatchGuard(errors.sampler if errors else 0.0)
         self.adapter = trainable(self.policy.model)
         if trained:
             self.load_state_dict(trained)
         self.rollouts = Rollouts(self.policy, self.chat, self.env, self.judge, self.max_new_tokens)
 
     def on_fit_start(self) -> None:
+        # Not in configure_model, where Lightning changes torch's default device, and so what would be compiled.
+        errors = choose_path(self.policy)
+        self._mismatch = MismatchGuard(errors.sampler if errors else 0.0)
         super().on_fit_start()
         console.announce(self)
+
+    def on_validation_start(self) -> None:
+        if not self.fitting:
+            choose_path(self.policy)
+        super().on_validation_start()
 
     def identity(self) -> dict[str, Any]:
         lora = self.policy.model.peft_config["default"]

@@ -15,11 +15,9 @@ from .config import PolicyConfig
 
 def with_lora(base: Any, config: PolicyConfig, seed: int) -> Any:
     """peft keeps the adapter in float32, whatever the base is in."""
-    gpus = [base.device] if base.device.type == "cuda" else []
-    with torch.random.fork_rng(devices=gpus):
+    # Drawn on the CPU, whatever Lightning has made the default device, so that a seed gives one adapter everywhere.
+    with torch.device("cpu"), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        for gpu in gpus:  # peft may draw the adapter where the base is
-            torch.cuda.default_generators[gpu.index].manual_seed(seed)
         if config.adapter:
             return _load_adapter(base, config.adapter)
         lora: dict[str, Any] = {"r": config.lora_rank, "lora_alpha": config.lora_alpha}

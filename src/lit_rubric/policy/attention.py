@@ -28,7 +28,7 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
 def causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """One sequence, [tokens, heads, head_dim], whose last tokens are the queries."""
     attended = sdpa(_heads_first(q), _heads_first(k), _heads_first(v), causal_lower_right(len(q), len(k)))
-    return attended[0].transpose(0, 1)
+    return attended.squeeze(0).transpose(0, 1)
 
 
 def branch_by_branch(sizes: Sequence[Sequence[int]]) -> Attend:

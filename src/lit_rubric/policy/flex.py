@@ -71,7 +71,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: TreeMask) -> Tensor:
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
     options: Any = {"IS_DIVISIBLE": True}  # packs are whole blocks, which the compiler cannot know
     attended = cast(Tensor, flex_attention(q, k, v, block_mask=block_mask, enable_gqa=True, kernel_options=options))
-    return attended[0].transpose(0, 1)
+    return attended.squeeze(0).transpose(0, 1)
 
 
 def _keys_per_block(start: Tensor, end: Tensor) -> Tensor:

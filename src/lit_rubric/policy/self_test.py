@@ -54,6 +54,7 @@ _BEYOND_ROUNDING = Errors(0.3, 0.3, 0.5)
 
 
 @memory.advice("testing itself", TO_SAVE_MEMORY)
+@torch.inference_mode(False)
 def choose_path(policy: Policy) -> Errors | None:
     """Leaves the policy on the fast path if that works and is right, or else on the plain one. Gives its errors.
 
@@ -62,6 +63,7 @@ def choose_path(policy: Policy) -> Errors | None:
     fast = fastest(policy.config, policy.decoder.dtype, capability_of(policy.decoder.device))
     if fast == PLAIN and policy.decoder.device.type == "cpu":  # the project's own tests run this very code
         return None
+    log.info("Testing this GPU against transformers.%s", " The first time, compiling takes a minute." * fast.compiled)
     plain = measure(policy)
     if not plain.within(_BEYOND_ROUNDING):
         raise RunStopped(f"On this GPU lit-rubric does not compute what transformers does: {plain}. Please report it.")
@@ -86,7 +88,7 @@ def choose_path(policy: Policy) -> Errors | None:
 
 def measure(policy: Policy) -> Errors:
     """Samples a few rows as a run does, with a non-zero adapter. The policy is left as it was."""
-    with torch.inference_mode(False), torch.enable_grad(), _under_test(policy):
+    with torch.enable_grad(), _under_test(policy):
         groups = _sample(policy)
         rows = [row for group in groups for row in group]
         sampled = torch.tensor([p for row in rows for p, own in zip(row.logprobs, row.sampled, strict=True) if own])
