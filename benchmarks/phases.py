@@ -81,7 +81,7 @@ def _fit(work: Workload, data: lr.RubricDataModule, callbacks: list[Callback], *
     with tempfile.TemporaryDirectory() as folder:
         os.environ["LIT_RUBRIC_CACHE"] = folder
         save_model(work.size, Path(folder, "model"))
-        policy = lr.PolicyConfig(str(Path(folder, "model")), dtype="bfloat16")
+        policy = lr.PolicyConfig(str(Path(folder, "model")))
         module = lr.GRPOModule(policy, group_size=work.group, max_new_tokens=work.new_tokens, **parts)
         checkpoint = _TimedCheckpoint()
         settings = {"devices": 1, "default_root_dir": folder, "enable_progress_bar": False}

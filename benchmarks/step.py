@@ -21,7 +21,7 @@ from jsonargparse import auto_cli
 from lightning.pytorch import Callback, Trainer
 from loopback import judge_server
 from tabulate import tabulate
-from workloads import DEVICE, END, Workload, floor, now, save_model
+from workloads import DEVICE, DTYPE, END, Workload, floor, now, save_model
 
 from lit_rubric import LLM, GRPOModule, LLMJudge, PolicyConfig, RubricDataModule, Task
 from lit_rubric.callbacks import ArborBufferCallback
@@ -36,6 +36,8 @@ class Variant:
     Args:
         ragged: End rows at log-normal lengths, whose mean is a third of the limit.
         nf4: Quantize the base.
+        dtype: By default, what a run would take on this hardware.
+        compile: On a GPU, take the fast path.
         memory_gib: Cap the CUDA allocator.
         judge_latency: Grade over HTTP on loopback, with replies that take this many seconds. By default, at once.
         lookahead: Batches sampled ahead.
@@ -44,6 +46,8 @@ class Variant:
 
     ragged: bool = False
     nf4: bool = False
+    dtype: Literal["bfloat16", "float16", "float32"] | None = None
+    compile: bool = True
     memory_gib: float | None = None
     judge_latency: float | None = None
     lookahead: int = 0
@@ -129,7 +133,9 @@ def ours(work: Workload, folder: Path, steps: int, variant: Variant) -> Timing:
         if variant.arbor:
             llm = LLM(**servers.enter_context(judge_server(0)))
             callbacks.append(ArborBufferCallback(llm, rubrics=["Checks its facts.", "Keeps to the question."]))
-        policy = PolicyConfig(str(folder / "model"), quantize="nf4" if variant.nf4 else None, dtype="bfloat16")
+        policy = PolicyConfig(
+            str(folder / "model"), quantize="nf4" if variant.nf4 else None, dtype=variant.dtype, compile=variant.compile
+        )
         lengths = {"max_new_tokens": work.new_tokens, "max_prompt_tokens": work.prompt_tokens}
         module = GRPOModule(policy, judge, group_size=work.group, lookahead=variant.lookahead, **lengths)
         settings = {"devices": 1, "default_root_dir": folder, "enable_progress_bar": False}
@@ -146,7 +152,7 @@ def _end_rows_early(module: Any) -> None:
 
     def decode_with_ends(contexts: Any, *rest: Any) -> Any:
         draws = decode(contexts, *rest)
-        for (_, own), tokens in zip(contexts, draws.tokens, strict=True):
+        for (_, own), (tokens, *_) in zip(contexts, draws, strict=True):
             if own not in ends:
                 ends[own] = int(limit / 3 * rng.lognormal(-(sigma**2) / 2, sigma))
             if 0 <= (index := ends[own] - own.length) < len(tokens):
@@ -178,7 +184,8 @@ def trl(work: Workload, folder: Path, steps: int, vllm: bool) -> Timing:
     at_once = min(16, work.prompts * work.group)
     config = GRPOConfig(
         output_dir=str(folder / "trl"),
-        model_init_kwargs={"dtype": "bfloat16"},
+        model_init_kwargs={"dtype": DTYPE},
+        bf16=torch.bfloat16 == DTYPE,
         max_steps=steps,
         num_generations=work.group,
         max_completion_length=work.new_tokens,

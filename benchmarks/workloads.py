@@ -10,9 +10,12 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
-from lit_rubric import Criterion, Task
+from lit_rubric import Criterion, PolicyConfig, Task
+from lit_rubric.policy.loading import compute_dtype
+from lit_rubric.policy.path import capability_of
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DTYPE = compute_dtype(PolicyConfig(""), capability_of(torch.device(DEVICE)))
 END = 0
 # Hidden size, MLP size, layers, query heads, key heads, head size, vocabulary. "small" is ours; the rest are Qwen3's.
 SIZES = {
@@ -88,10 +91,10 @@ def floor(work: Workload) -> float:
     weights = layers * hidden * (2 * (heads + key_heads) * head_dim + 3 * mlp) + vocabulary * hidden
     rows, prompt, new = work.prompts * work.group, work.prompt_tokens, work.new_tokens
     side = 8192 if DEVICE == "cuda" else 2048
-    square, block = (torch.randn(n, side, device=DEVICE, dtype=torch.bfloat16) for n in (side, 2**29 // side))
+    square, block = (torch.randn(n, side, device=DEVICE, dtype=DTYPE) for n in (side, 2**30 // DTYPE.itemsize // side))
     flops, bandwidth = 2 * side**3 / _best(lambda: square @ square.T), 2**30 / _best(block.view(torch.float32).sum)
     cached = 2 * layers * key_heads * head_dim * (work.prompts * prompt + rows * new / 2)
-    decoding = new * max(2 * (weights + cached) / bandwidth, 2 * weights * rows / flops)
+    decoding = new * max(DTYPE.itemsize * (weights + cached) / bandwidth, 2 * weights * rows / flops)
     pairs = work.prompts * prompt**2 / 2 + rows * new * (prompt + new / 2)
     update = 4 * weights * (work.prompts * prompt + rows * new) + 14 * layers * heads * head_dim * pairs
     return decoding + update / flops

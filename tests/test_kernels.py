@@ -142,9 +142,8 @@ def test_the_masks_blocks_are_those_that_torch_finds_from_every_pair():
     one_hot = torch.eye(768)[:, None]
     sees = attention.branch_by_branch(SIZES)(0, 0 * one_hot, one_hot, one_hot)[:, 0] > 0
     expected = create_block_mask(lambda batch, head, q, k: sees[q, k], None, None, 768, 768, CPU)
-    names = [
-        f"{kind}{side}_{table}" for side in ("kv", "q") for kind in ("", "full_") for table in ("num_blocks", "indices")
-    ]
     assert expected.full_kv_num_blocks.any()
-    for found, name in zip(flex.tree_mask(SIZES, CPU).blocks, names, strict=True):
+    blocks = flex.tree_mask(SIZES, CPU).blocks
+    assert len(blocks) == 8
+    for name, found in blocks.items():
         assert torch.equal(found, getattr(expected, name)[0, 0]), name

@@ -21,11 +21,11 @@ Piece = tuple[Context, Sequence[int]]
 
 
 class Draws(NamedTuple):
-    """Each is [rows][draws]."""
+    """One row's, from one burst."""
 
-    tokens: list[list[int]]
-    logprobs: list[list[float]]
-    entropies: list[list[float]]
+    tokens: list[int]
+    logprobs: list[float]
+    entropies: list[float]
 
 
 class Engine:
@@ -65,7 +65,7 @@ class Engine:
                 context.own.length += count
 
     @torch.no_grad()
-    def decode(self, contexts: Sequence[Context], tokens: Sequence[int], uniforms: Floats) -> Draws:
+    def decode(self, contexts: Sequence[Context], tokens: Sequence[int], uniforms: Floats) -> list[Draws]:
         """Feeds each row its token, and draws one more per uniform. The caller counts those that it keeps."""
         rows, burst = uniforms.shape
         positions = np.array([context.length for context in contexts])[:, None] + np.arange(burst)
@@ -74,7 +74,7 @@ class Engine:
         drawn_tokens, logprobs, entropies = np.moveaxis(drawn, 2, 0)
         if not np.isfinite(logprobs).all():
             raise RunStopped(not_finite(self.decoder.dtype))
-        return Draws(drawn_tokens.astype(int).tolist(), logprobs.tolist(), entropies.tolist())
+        return list(map(Draws, drawn_tokens.astype(int).tolist(), logprobs.tolist(), entropies.tolist()))
 
     def _prefilling(self, contexts: Sequence[Context], counts: Sequence[int], slots: Tensor) -> Attend:
         return cached_attention.prefilling(self.cache, contexts, counts, slots)

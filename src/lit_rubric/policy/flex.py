@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,8 +23,8 @@ class TreeMask(NamedTuple):
     trunk_start: Tensor  # [tokens]
     trunk_end: Tensor
     own_start: Tensor
-    blocks: list[Tensor]
-    """A BlockMask's tables, in its constructor's order."""
+    blocks: dict[str, Tensor]
+    """A BlockMask's tables, by its names for them."""
 
 
 class TreeAttention:
@@ -33,7 +33,7 @@ class TreeAttention:
 
     def __call__(self, sizes: Sequence[Sequence[int]], device: torch.device) -> Attend:
         mask = tree_mask(sizes, device)
-        for tensor in (mask.trunk_start, mask.trunk_end, mask.own_start, *mask.blocks):
+        for tensor in (mask.trunk_start, mask.trunk_end, mask.own_start, *mask.blocks.values()):
             torch._dynamo.maybe_mark_dynamic(tensor, list(range(tensor.ndim)))
         return lambda _, q, k, v: self._attend(q, k, v, mask)
 
@@ -55,7 +55,7 @@ def tree_mask(sizes: Sequence[Sequence[int]], device: torch.device) -> TreeMask:
     pairs = seen.view(-1, BLOCK, seen.shape[1]).sum(1)  # [query blocks, key blocks]
     full = pairs == BLOCK**2
     partial = (pairs > 0) & ~full
-    blocks = [table for chosen in (partial, full, partial.T, full.T) for table in _listed(chosen)]
+    blocks = _listed("kv", partial) | _listed("full_kv", full) | _listed("q", partial.T) | _listed("full_q", full.T)
     return TreeMask(trunk_start, trunk_end, own_start, blocks)
 
 
@@ -66,11 +66,11 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: TreeMask) -> Tensor:
         in_trunk = (trunk_start[query] <= key) & (key < trunk_end[query])
         return in_trunk | ((own_start[query] <= key) & (key <= query))
 
-    tables: list[Any] = [table[None, None] for table in blocks]
-    block_mask = BlockMask((len(q), len(q)), *tables, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees)
+    tables: dict[str, Any] = {name: table[None, None] for name, table in blocks.items()}
+    block_mask = BlockMask((len(q), len(q)), **tables, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees)
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
     options: Any = {"IS_DIVISIBLE": True}  # packs are whole blocks, which the compiler cannot know
-    attended = cast(Tensor, flex_attention(q, k, v, block_mask=block_mask, enable_gqa=True, kernel_options=options))
+    attended: Tensor = flex_attention(q, k, v, block_mask=block_mask, enable_gqa=True, kernel_options=options)
     return attended.squeeze(0).transpose(0, 1)
 
 
@@ -79,7 +79,7 @@ def _keys_per_block(start: Tensor, end: Tensor) -> Tensor:
     return edges.clamp(start[:, None], end[:, None]).diff()
 
 
-def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
+def _listed(name: str, chosen: Tensor) -> dict[str, Tensor]:
     """For each row, how many of its columns are chosen, and all its columns with those first."""
     order = chosen.int().argsort(dim=1, descending=True, stable=True)
-    return chosen.sum(1).int(), order.int().contiguous()
+    return {f"{name}_num_blocks": chosen.sum(1).int(), f"{name}_indices": order.int().contiguous()}

@@ -75,7 +75,7 @@ class QuantizedProjection:
     def __init__(self, bases: Sequence[Any]) -> None:
         import bitsandbytes
 
-        self._matmul = bitsandbytes.matmul_4bit
+        self._matmul = bitsandbytes.matmul_4bit  # type: ignore[attr-defined]
         self.bias = None if bases[0].bias is None else torch.cat([base.bias for base in bases])
         weights = [base.weight for base in bases]
         states = [weight.quant_state for weight in weights]

@@ -10,7 +10,7 @@ import numpy as np
 from ..types import Floats
 from . import memory
 from .cache import Context, Span, pages_for
-from .engine import Piece
+from .engine import Draws, Piece
 from .model import Policy
 
 _HEADROOM = 128
@@ -103,7 +103,7 @@ class Sampler:
         self._prefill(running, burst)
         uniforms = np.stack([row.uniforms[len(row.tokens) :][:burst] for row in running])
         draws = self._engine.decode([self._open[row] for row in running], [row.last for row in running], uniforms)
-        stopped = [row for row, *drawn in zip(running, *draws, strict=True) if not self._append(row, *drawn)]
+        stopped = [row for row, drawn in zip(running, draws, strict=True) if not self._append(row, drawn)]
         self._paused.update(stopped)
         return stopped
 
@@ -143,8 +143,9 @@ class Sampler:
         for pieces in filter(None, (prompts, answers)):
             self._engine.prefill(pieces, self._policy.plan.prefill_tokens)
 
-    def _append(self, row: Row, tokens: list[int], logprobs: list[float], entropies: list[float]) -> bool:
+    def _append(self, row: Row, drawn: Draws) -> bool:
         """Whether the row runs on."""
+        tokens, logprobs, entropies = drawn
         kept = next((count for count, token in enumerate(tokens, 1) if token in self._pause_on), len(tokens))
         row.tokens += tokens[:kept]
         row.logprobs += logprobs[:kept]

@@ -10,6 +10,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from ..judges.base import Judge
 from ..module import GRPOModule
 from ..policy.loading import dtype_name
 from ..policy.memory import GIB
@@ -24,8 +25,8 @@ T = TypeVar("T")
 _PACKAGES = ("lit-rubric", "torch", "transformers", "peft")
 
 
-class _FreeJudge:
-    async def grade(self, task: Task, response: str) -> Sequence[float]:
+class _FreeJudge(Judge):
+    async def grade(self, task: Task, response: str) -> Sequence[float] | None:
         return [0.0] * len(task.rubric)
 
 
