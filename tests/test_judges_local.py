@@ -4,10 +4,12 @@ import asyncio
 from dataclasses import replace
 
 import pytest
-from sentence_transformers import CrossEncoder
+import torch
+from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from lit_rubric import Criterion, EntailmentJudge, InputError, Judge, KeywordJudge, SimilarityJudge, Task, background
 from lit_rubric.judges.encoders import EMBEDDER, load_cross_encoder, load_embedder
+from lit_rubric.judges.packed import PackedBert, PackedDeberta
 from lit_rubric.judges.text import claim, sentences, windows
 
 TASK = Task(
@@ -67,11 +69,18 @@ def test_each_of_many_stated_claims_is_found(judge):
     assert min(grade(judge, " ".join(["What a good question!", *claims]), task)) > 0.9
 
 
-def test_skipping_unreachable_positions_changes_no_logit():
-    model, pairs = EntailmentJudge().model, [(RIGHT, "Blood moves."), ("No.", "The heart is a muscle.")]
-    fast = load_cross_encoder(model, "cpu")
-    plain = CrossEncoder(model, device="cpu", model_kwargs={"dtype": next(fast.parameters()).dtype})
-    assert fast.predict(pairs) == pytest.approx(plain.predict(pairs), abs=1e-3)
+def test_the_default_models_are_packed_and_agree_with_sentence_transformers():
+    texts = [RIGHT, "No.", "Trains run on rails between the towns. " * 25]
+    embedder = load_embedder(EMBEDDER, "cpu")
+    assert isinstance(embedder.transformers_model.encoder, PackedBert)
+    assert embedder.encode(texts) == pytest.approx(SentenceTransformer(EMBEDDER, device="cpu").encode(texts), abs=1e-5)
+
+    model, pairs = EntailmentJudge().model, [(text, "Blood moves.") for text in texts]
+    encoder = load_cross_encoder(model, "cpu")
+    assert isinstance(encoder.transformers_model.deberta.encoder, PackedDeberta)
+    expected = CrossEncoder(model, device="cpu").predict(pairs, apply_softmax=True)
+    rounding = 0.1 if encoder.transformers_model.dtype == torch.bfloat16 else 1e-5
+    assert encoder.predict(pairs, apply_softmax=True) == pytest.approx(expected, abs=rounding)
 
 
 def test_windows_cover_the_text_within_their_size():

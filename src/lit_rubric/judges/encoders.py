@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..errors import InputError
 
@@ -17,8 +17,11 @@ EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 def load_embedder(model: str = EMBEDDER, device: str = "cpu") -> "SentenceTransformer":
     from sentence_transformers import SentenceTransformer
 
+    from .packed import pack
+
     with _loading(model):
         embedder: SentenceTransformer = SentenceTransformer(model, device=device)
+    pack(embedder.transformers_model)
     return embedder
 
 
@@ -27,23 +30,15 @@ def load_cross_encoder(model: str, device: str = "cpu") -> "CrossEncoder":
     import torch
     from sentence_transformers import CrossEncoder
 
+    from .packed import pack
+
     native_bf16 = device == "cpu" and torch.cpu._is_avx512_bf16_supported()
     with _loading(model):
         encoder: CrossEncoder = CrossEncoder(
             model, device=device, model_kwargs={"dtype": torch.bfloat16 if native_bf16 else torch.float32}
         )
-    for module in encoder.modules():
-        if getattr(module, "pos_ebd_size", 0):
-            module.register_forward_pre_hook(_only_reachable_distances, with_kwargs=True)
+    pack(encoder.transformers_model)
     return encoder
-
-
-def _only_reachable_distances(attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    """DeBERTa scores 512 relative positions for every token, where a pair of n tokens can use only 2n."""
-    middle = len(kwargs["rel_embeddings"]) // 2
-    span = attention.pos_ebd_size = min(middle, args[0].shape[1])
-    kwargs["rel_embeddings"] = kwargs["rel_embeddings"][middle - span : middle + span]
-    return args, kwargs
 
 
 @contextmanager
