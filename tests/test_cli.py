@@ -216,6 +216,20 @@ assert "litellm" not in sys.modules"""
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+def test_a_commands_imports_are_hidden_from_the_garbage_collector_and_later_objects_are_not():
+    script = """
+import contextlib, gc
+from lit_rubric.cli import main
+for _ in range(2):
+    later = []
+    with contextlib.suppress(SystemExit):
+        main(["compare", "--help"])
+watched = {id(each) for each in gc.get_objects()}
+from lit_rubric.cli.compare import compare
+assert gc.isenabled() and id(compare) not in watched and id(later) in watched"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_failed_first_attempts_leave_the_adapter_bit_identical_and_the_key_reaches_no_file(monkeypatch):
     monkeypatch.setenv("MY_KEY", "sk-very-secret")
     counts = []

@@ -1,9 +1,11 @@
 """The `lit-rubric` command. A subcommand's module is imported only when it runs, since torch takes seconds."""
 
 import argparse
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 from ..errors import InputError, RunStopped
@@ -38,9 +40,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)
     chosen, rest = parser.parse_known_args(arguments)
-    module = importlib.import_module(f".{_COMMANDS[chosen.command][0]}", __name__)
+    module = _import_for_good(f"{__name__}.{_COMMANDS[chosen.command][0]}")
     try:
         getattr(module, chosen.command)(rest)
     except (InputError, RunStopped) as error:
         print(f"lit-rubric: {' '.join(str(error).split())}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+def _import_for_good(name: str) -> ModuleType:
+    """Hides what the import creates from the garbage collector, which would spend seconds on it, now and at exit."""
+    if name in sys.modules or not gc.isenabled():
+        return importlib.import_module(name)
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
