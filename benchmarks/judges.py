@@ -1,17 +1,21 @@
-"""Times the judges: `python benchmarks/judges.py api` or `python benchmarks/judges.py local`."""
+"""Times the judges: `python benchmarks/judges.py api`, `local` or `replay RUN`."""
 
 import asyncio
+import json
 import os
 import statistics
 import tempfile
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
+import numpy as np
 import torch
 from jsonargparse import auto_cli
 from loopback import judge_server
 
 from lit_rubric import Criterion, EntailmentJudge, Judge, LLMJudge, SimilarityJudge, Task, background
+from lit_rubric.run.folder import RunFolder
 
 QUESTION = "Why is the sky blue?"
 SENTENCE = "Molecules of air scatter the short blue waves of sunlight far more than the long red ones, in case {}. "
@@ -62,6 +66,28 @@ def local(responses: int = 48, criteria: int = 8, sentences: int = 2) -> None:
         print(f"{judge!r}: {time.perf_counter() - started:.2f} s, {time.process_time() - cpu:.2f} s of CPU")
 
 
+def replay(run: Path, step: int = 10) -> None:
+    """How long the local judges take on a quickstart's held-out responses, and how far they are from its verdicts.
+
+    Args:
+        run: The run's folder.
+        step: Of the evaluation.
+    """
+    folder = RunFolder(run)
+    tasks = {
+        row["id"]: Task(row["id"], tuple(row["messages"]), tuple(Criterion(**each) for each in row["rubric"]))
+        for row in map(json.loads, folder.held_out.read_bytes().splitlines())
+    }
+    rows = [json.loads(line) for line in folder.samples("eval", step).read_bytes().splitlines()]
+    for judge, column in (SimilarityJudge(), "train_verdicts"), (EntailmentJudge(), "gold_verdicts"):
+        background.run(judge.grade(_task(1), SENTENCE))
+        started = time.process_time()
+        verdicts = [background.run(judge.grade(tasks[row["id"]], row["response"])) for row in rows]
+        seconds = time.process_time() - started
+        moved = np.abs(np.concatenate(verdicts) - np.concatenate([row[column] for row in rows]))
+        print(f"{judge!r}: {seconds:.2f} s of CPU, {len(moved)} verdicts, the furthest by {moved.max():.1e}")
+
+
 def _task(criteria: int) -> Task:
     rubric = tuple(Criterion(f"Says that air scatters blue light in way {i}.") for i in range(criteria))
     return Task("sky", ({"role": "user", "content": QUESTION},), rubric)
@@ -81,4 +107,4 @@ def _operations(seconds: float) -> int:
 
 
 if __name__ == "__main__":
-    auto_cli([api, local])
+    auto_cli([api, local, replay])
