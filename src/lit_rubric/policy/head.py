@@ -48,13 +48,15 @@ def _logprobs_and_grad(
     weight: Tensor, temperature: float, hidden: Tensor, targets: Tensor, with_grad: bool
 ) -> tuple[Tensor, Tensor]:
     """The head is frozen, so d log p(target) / d hidden = (one-hot - p) · weight / T is known at once."""
-    logprobs = _log_softmax(hidden @ weight.T, temperature)
+    logprobs = _tempered(hidden @ weight.T, temperature).log_softmax(1, torch.float32)
     chosen = logprobs.gather(1, targets[:, None])
     if not with_grad:
         return chosen[:, 0], hidden
     # The target's term is apart and in float32, since 1 - p would cancel in bfloat16 where p is near 1.
-    scale = _PROBABILITY_SCALE if hidden.dtype == torch.float16 else 1
-    others = logprobs.exp_().mul_(scale).to(hidden.dtype).scatter_(1, targets[:, None], 0.0) @ weight
+    probs, scale = logprobs.exp_(), 1.0
+    if hidden.dtype == torch.float16:
+        probs, scale = probs.mul_(_PROBABILITY_SCALE), _PROBABILITY_SCALE
+    others = probs.to(hidden.dtype).scatter_(1, targets[:, None], 0.0) @ weight
     grad = (-chosen.expm1() * weight[targets] - others.float() / scale) / temperature
     return chosen[:, 0], grad.to(hidden.dtype)
 
@@ -62,18 +64,25 @@ def _logprobs_and_grad(
 def _draw(weight: Tensor, temperature: float, hidden: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Inverts the distribution in two levels, which is faster and more exact than one sum over the vocabulary."""
     logits = (weight @ hidden.T).T if hidden.is_cpu else hidden @ weight.T  # see WeightFirstProjection
-    logprobs = _log_softmax(logits, temperature)
-    probs = logprobs.exp()
+    logits = _tempered(logits.float(), temperature)
+    logits -= logits.amax(1, keepdim=True)
+    odds = logits.exp()  # in proportion to the probabilities
+
     width = math.gcd(len(weight), 128)
-    blocks = probs.unflatten(1, (-1, width))
-    block, rest = _invert(blocks.sum(2), uniforms[:, None])
-    within, _ = _invert(blocks.gather(1, block[:, :, None].expand(-1, 1, width))[:, 0], rest)
-    tokens = block * width + within
-    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0], -(probs * logprobs).sum(1)
+    block_odds = odds.unflatten(1, (-1, width)).sum(2)
+    block, rest = _invert(block_odds, uniforms[:, None])
+    candidates = block * width + torch.arange(width, device=block.device)
+    within, _ = _invert(logits.gather(1, candidates).exp(), rest)
+    tokens = candidates.gather(1, within)[:, 0]
+
+    total = block_odds.sum(1)
+    logprobs = logits.gather(1, tokens[:, None])[:, 0] - total.log()
+    entropies = total.log() - odds.mul_(logits).sum(1) / total
+    return tokens, logprobs, entropies
 
 
-def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
-    return (logits if temperature == 1 else logits.float() / temperature).log_softmax(-1, torch.float32)
+def _tempered(logits: Tensor, temperature: float) -> Tensor:
+    return logits if temperature == 1 else logits.float() / temperature
 
 
 def _invert(masses: Tensor, quantile: Tensor) -> tuple[Tensor, Tensor]:
