@@ -28,6 +28,9 @@ from lit_rubric.callbacks import ArborBufferCallback
 from lit_rubric.policy.cache import Span
 from lit_rubric.types import keyed_rng
 
+_WARM_UP_TOKENS = 8
+"""In TRL's first step, which is not timed."""
+
 
 @dataclass
 class Variant:
@@ -169,6 +172,7 @@ def trl(work: Workload, folder: Path, steps: int, vllm: bool) -> Timing:
     from trl import GRPOConfig, GRPOTrainer
 
     timing, marks = Timing(), {}
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a graph for each new length, in the timed step
 
     def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
         marks.update(sampled=now(), tokens=sum(map(len, completion_ids)))
@@ -176,12 +180,15 @@ def trl(work: Workload, folder: Path, steps: int, vllm: bool) -> Timing:
 
     class Clock(transformers.TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
+            length = work.new_tokens if timing.ends else _WARM_UP_TOKENS
+            if not vllm:
+                trainer.generation_config.max_new_tokens = trainer.generation_kwargs["max_new_tokens"] = length
             marks["began"] = now()
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
             timing.step(marks["sampled"] - marks["began"], marks["tokens"])
 
-    at_once = min(16, work.prompts * work.group)
+    at_once = min(8 if work.size == "4B" else 16, work.prompts * work.group)
     config = GRPOConfig(
         output_dir=str(folder / "trl"),
         model_init_kwargs={"dtype": DTYPE},
@@ -202,7 +209,8 @@ def trl(work: Workload, folder: Path, steps: int, vllm: bool) -> Timing:
     )
     prompts = Dataset.from_dict({"prompt": work.texts(work.prompts * steps)})
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
-    GRPOTrainer(str(folder / "model"), reward, config, prompts, callbacks=[Clock()], peft_config=lora).train()
+    trainer = GRPOTrainer(str(folder / "model"), reward, config, prompts, callbacks=[Clock()], peft_config=lora)
+    trainer.train()
     return timing
 
 

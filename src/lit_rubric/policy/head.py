@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .compiling import over_tokens
+from .projection import weight_first
 
 _PROBABILITY_SCALE = 2.0**10  # keeps a large vocabulary's small probabilities inside float16's range
 
@@ -63,7 +64,7 @@ def _logprobs_and_grad(
 
 def _draw(weight: Tensor, temperature: float, hidden: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Inverts the distribution in two levels, which is faster and more exact than one sum over the vocabulary."""
-    logits = (weight @ hidden.T).T if hidden.is_cpu else hidden @ weight.T  # see WeightFirstProjection
+    logits = weight_first(weight, hidden).T if hidden.is_cpu else hidden @ weight.T
     logits = _tempered(logits.float(), temperature)
     logits -= logits.amax(1, keepdim=True)
     odds = logits.exp()  # in proportion to the probabilities

@@ -11,6 +11,7 @@ from torch.nn.functional import linear
 from ..errors import require
 
 _ALIGNMENT = 16  # a GPU's fast matrix products need sizes that are multiples of this
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 class LoRA(NamedTuple):
@@ -59,8 +60,6 @@ class StackedProjection:
 
 
 class WeightFirstProjection:
-    """A CPU copies a product's right operand into a layout of its own, so the weight goes on the left."""
-
     def __init__(self, source: Projection) -> None:
         self.weight, self.bias = source.weight, source.bias
 
@@ -68,7 +67,16 @@ class WeightFirstProjection:
         shift = lora.up @ (lora.down @ x.T)  # [outputs, rows]
         if self.bias is not None:
             shift += self.bias[:, None]
-        return shift.addmm_(self.weight, x.T).T.contiguous()
+        return weight_first(self.weight, x, shift).T.contiguous()
+
+
+def weight_first(weight: Tensor, x: Tensor, shift: Tensor | None = None) -> Tensor:
+    """weight · xᵀ + shift, for a few rows on a CPU, which copies a product's right operand into a layout of its own."""
+    if x.is_cpu and x.dtype == torch.float32 and _HAS_ONEDNN:
+        # torch calls oneDNN by itself only in 16 bits, and its float32 library copies both operands.
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(weight, x.contiguous(), None, "none", [], "")
+        return product if shift is None else product.add_(shift)
+    return weight @ x.T if shift is None else shift.addmm_(weight, x.T)
 
 
 class QuantizedProjection:
