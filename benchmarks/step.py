@@ -103,7 +103,7 @@ def main(
             row = {"workload": name, "trainer": trainer, "step s": step, "range": f"{min(spans):.2f}-{max(spans):.2f}"}
             row |= {"sampling s": sampling, "tokens/s": round(tokens / step), "× floor": step / least}
             row |= {"peak GiB": timing.peaks[-1], "at step 2": timing.peaks[1]}
-            rows.append(row | {"first update s": timing.ends[0] - timing.began})
+            rows.append(row | {"first update s": timing.ends[0] - timing.began if trainer == "lit-rubric" else None})
     print(torch.cuda.get_device_name() if DEVICE == "cuda" else f"CPU, {torch.get_num_threads()} threads")
     print(tabulate(rows, "keys", "github", floatfmt=".2f"))
 

@@ -79,6 +79,7 @@ def choose_path(policy: Policy) -> Errors | None:
         reason = f"cannot run here ({_root_cause(error)})"
     else:
         if errors.within(allowed):
+            log.info("The fast path agrees with transformers: %s.", errors)
             return errors
         reason = f"disagrees with transformers ({errors})"
     log.warning("Taking the plain path, which is several times slower, as the fast one %s.", reason)
@@ -88,7 +89,7 @@ def choose_path(policy: Policy) -> Errors | None:
 
 def measure(policy: Policy) -> Errors:
     """Samples a few rows as a run does, with a non-zero adapter. The policy is left as it was."""
-    with torch.enable_grad(), _under_test(policy):
+    with _under_test(policy):
         groups = _sample(policy)
         rows = [row for group in groups for row in group]
         sampled = torch.tensor([p for row in rows for p, own in zip(row.logprobs, row.sampled, strict=True) if own])
@@ -96,9 +97,10 @@ def measure(policy: Policy) -> Errors:
         if not expected.isfinite().all():
             raise RunStopped(not_finite(policy.decoder.dtype))
         trained, gradient = _with_gradient(policy, groups, _through_the_update)
+        evaluated = _logprobs(policy, groups, _through_the_update)  # with no gradient, other compiled code runs
     return Errors(
         sampler=(sampled - expected).abs().mean().item(),
-        trainer=(trained - expected).abs().mean().item(),
+        trainer=(torch.stack((trained, evaluated)) - expected).abs().mean(1).max().item(),
         gradient=((gradient - expected_gradient).norm() / expected_gradient.norm()).item(),
     )
 
@@ -159,19 +161,26 @@ def _through_the_update(policy: Policy, groups: Groups) -> Iterator[tuple[Tensor
     return ((policy.logprobs(pack), pack.episode) for pack in policy.micro_batches(trees))
 
 
+def _logprobs(policy: Policy, groups: Groups, scorer: Scorer, scale: LossScale | None = None) -> Tensor:
+    """Of the sampled tokens, row by row. With a scale, the gradient of their sum is left on the adapter."""
+    found, rows = [], []
+    with torch.set_grad_enabled(scale is not None):
+        for logprobs, row_of_each in scorer(policy, groups):
+            if scale:
+                torch.autograd.backward(scale.scaled(logprobs.sum()))
+            found.append(logprobs.detach().cpu())
+            rows.append(row_of_each.cpu())
+    return torch.cat(found)[torch.cat(rows).argsort(stable=True)]
+
+
 def _with_gradient(policy: Policy, groups: Groups, scorer: Scorer) -> tuple[Tensor, Tensor]:
-    """The log-probabilities of the sampled tokens, row by row, and the gradient of their sum."""
     scale = LossScale(policy.loss_scale.enabled, value=1.0)
     while True:
         policy.model.zero_grad()
-        found, rows = [], []
-        for logprobs, row_of_each in scorer(policy, groups):
-            torch.autograd.backward(scale.scaled(logprobs.sum()))
-            found.append(logprobs.detach().cpu())
-            rows.append(row_of_each.cpu())
+        logprobs = _logprobs(policy, groups, scorer, scale)
         gradient = torch.cat([weight.grad.flatten() for weight in policy.model.parameters() if weight.requires_grad])
         if not scale.overflowed([gradient]):
-            return torch.cat(found)[torch.cat(rows).argsort(stable=True)], gradient
+            return logprobs, gradient
 
 
 def _root_cause(error: BaseException) -> str:
