@@ -199,3 +199,24 @@ def test_the_weights_are_counted_as_they_are_loaded(quantize):
     use = footprint(config, skeleton(config), Workload(10, 10, 2, 4), Card(16 * GIB, (8, 0)))
     assert use.weights == sum(tensor.nbytes for tensor in weights + scales)
     assert use.plan.cache_pages == 2 + 8
+
+
+def test_memory_is_planned_for_the_users_own_card(config, check, monkeypatch):
+    monkeypatch.setattr("lit_rubric.preflight.report.capability_of", lambda _: (7, 5))
+    card = SimpleNamespace(name="Tesla T4", total_memory=15 * GIB)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    table = check(*config()).partition("GPU memory")[2]
+    assert re.search(r"\n Tesla T4 float16 .* 8 of 8 yes\n More rows", table)
+
+
+def test_a_timed_step_is_a_real_one_that_calls_no_judge_and_saves_nothing(config, check, tmp_path):
+    with LLMServer(keyword_script) as server:
+        arguments = config(llm_judge(server.openai | {"cache": False}))
+        assert "One real step" not in check(*arguments)
+        calls = len(server.requests)
+        report = check(*arguments, "--time_step").partition("One real step")[2]
+    assert len(server.requests) == 2 * calls
+    assert 8 <= int(re.search(r"2 prompts × 4 rollouts, (\d+) tokens written", report)[1]) <= 8 * NEW_TOKENS
+    assert f"torch {torch.__version__}" in report
+    assert re.search(r"\n step [\d.]+ s: [\d.]+ sampling, [\d.]+ updating\n", report)
+    assert not (tmp_path / "runs").exists()

@@ -1,6 +1,7 @@
 """What only a real GPU can show. Each test compiles for about a minute, so spread them with `pytest -n`."""
 
 import gc
+import re
 import threading
 import weakref
 from dataclasses import replace
@@ -11,6 +12,7 @@ import torch
 import reference
 import tiny
 from lit_rubric import Objective
+from lit_rubric.cli import main
 from lit_rubric.policy import self_test
 from lit_rubric.policy.path import PLAIN, capability_of, fastest
 from lit_rubric.update import accumulate_gradient
@@ -159,3 +161,12 @@ def test_really_running_out_of_memory_shrinks_the_work_and_goes_on():
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     reference.assert_agreement(policy, crowd[-2:], 0.08)
+
+
+def test_check_times_a_step_and_gives_its_peak_memory(capsys):
+    policy = ["--model.policy.name", tiny.model_dir(), "--model.judge", "tiny.LetterJudge"]
+    main(["check", "--config", "quickstart", "--without", "GoldJudgeEvalCallback", *policy, "--time_step"])
+    report = capsys.readouterr().out
+    assert re.search(r"path +fast\n", report)
+    assert re.search(r"peak memory +[\d.]+ GiB", report)
+    assert report.count(torch.cuda.get_device_name()) == 2

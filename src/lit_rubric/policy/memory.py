@@ -13,6 +13,7 @@ import torch
 from ..errors import RunStopped, require
 from .cache import PAGE, pages_for
 from .config import PolicyConfig
+from .flex import PACK_MULTIPLE
 from .head import chunk_tokens
 from .path import Path
 
@@ -20,7 +21,7 @@ T = TypeVar("T")
 
 GIB = 2**30
 _FILL = 0.9  # of the room for activations; the rest is for fragmentation
-_MAX_MICRO_BATCH = 16_384  # a GPU is saturated by then
+_MAX_MICRO_BATCH = 12_288  # a GPU is saturated by then
 _MAX_ROWS = 256
 _PREFILL_TOKENS = 4096
 _CPU_CACHE_GIB = 4
@@ -114,8 +115,9 @@ class Sizes:
         return int(cache + max(prefill, decode))
 
     def updating(self, tokens: int, recompute: bool) -> int:
+        padded = tokens + -tokens % PACK_MULTIPLE if self.path.flex else tokens
         kept = self.shape.num_hidden_layers * (self.shape.hidden_size if recompute else self._layer)
-        activations = tokens * (kept + 2 * self._layer) * self.itemsize
+        activations = padded * (kept + 2 * self._layer) * self.itemsize
         logits = chunk_tokens(self.path.compiled) * self.shape.vocab_size * (6 if self.path.compiled else 12)
         return int(activations + logits)
 

@@ -51,13 +51,16 @@ def time_step(module: GRPOModule) -> dict[str, str]:
         return figures
 
     update(sample(0))
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
     scored, sampling = _timed(device, lambda: sample(1))
     figures, updating = _timed(device, lambda: update(scored))
     recomputing = ", with gradient checkpointing" if policy.plan.recompute else ""
+    precision = ", ".join(filter(None, (policy.config.quantize, dtype_name(policy.decoder.dtype))))
     facts = {
         "device": _describe(device),
         "software": ", ".join([f"Python {platform.python_version()}", *(f"{p} {version(p)}" for p in _PACKAGES)]),
-        "model": f"{policy.config.name}, {dtype_name(policy.decoder.dtype)}, quantize {policy.config.quantize}",
+        "model": f"{policy.config.name}, {precision}",
         "batch": f"{work.prompts} prompts × {work.group_size} rollouts, {figures['tokens']:,} tokens written",
         "path": policy.path.name,
         "self-test": str(errors or "not run on a CPU"),
