@@ -104,8 +104,7 @@ def _write_kernels(module, card, options):
 @contextlib.contextmanager
 def _seen_by_inductor(card):
     with cards.installed(card):
-        properties = torch.cuda.get_device_properties
-        yes = mock.Mock(return_value=True)
+        properties, yes = torch.cuda.get_device_properties, mock.Mock(return_value=True)
         with (
             mock.patch.multiple(
                 CudaInterface, get_device_properties=properties, is_available=yes, is_bf16_supported=yes

@@ -9,7 +9,7 @@ import fake_gpu
 import weightless
 
 MOST_SPILLED = 128
-"""Bytes a thread. A tile that is too large for the registers spills thousands."""
+"""Bytes a thread. A tile that is too large for the registers spills several times as many."""
 
 
 def built_by_sampling(size, card, group_size):
