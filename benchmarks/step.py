@@ -188,7 +188,7 @@ def trl(work: Workload, folder: Path, steps: int, vllm: bool) -> Timing:
         def on_step_end(self, *_: Any, **__: Any) -> None:
             timing.step(marks["sampled"] - marks["began"], marks["tokens"])
 
-    at_once = min(8 if work.size == "4B" else 16, work.prompts * work.group)
+    at_once = min(8 if work.size == "4B" or DTYPE.itemsize == 4 else 16, work.prompts * work.group)  # to fit in memory
     config = GRPOConfig(
         output_dir=str(folder / "trl"),
         model_init_kwargs={"dtype": DTYPE},

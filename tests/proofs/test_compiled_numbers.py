@@ -6,7 +6,7 @@ from torch.nn.attention import flex_attention
 
 import reference
 from lit_rubric import Objective
-from lit_rubric.policy import flex, projection
+from lit_rubric.policy import flex
 from lit_rubric.policy.path import Path
 from lit_rubric.update import accumulate_gradient
 
@@ -25,12 +25,6 @@ def _flex_attention_has_a_backward_pass(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", compile)
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
-
-
-@pytest.fixture(autouse=True)
-def _the_products_that_a_gpu_takes(monkeypatch):
-    """oneDNN's is for a CPU, where a run never compiles, and Inductor cannot take it for a varying count of rows."""
-    monkeypatch.setattr(projection, "_HAS_ONEDNN", False)
 
 
 def gradient(policy, groups):

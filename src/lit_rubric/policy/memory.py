@@ -123,11 +123,11 @@ class Sizes:
 
     @property
     def _layer(self) -> int:
-        """The numbers that a layer keeps per token for its backward pass. Eager code keeps about twice as many."""
+        """The numbers that a layer keeps per token for its backward pass. Eager code keeps about half as many again."""
         attention = 3 * self._query_width + 4 * self._key_width
         layer = 5 * self.shape.hidden_size + attention + 3 * self.shape.intermediate_size
         copied_keys = 0 if self.path.flex else 6 * self._query_width  # see attention._LONG_TRUNK
-        return int(layer * (1 if self.path.compiled else 2) + copied_keys)
+        return int(layer * (1 if self.path.compiled else 1.5) + copied_keys)
 
     @property
     def _query_width(self) -> int:

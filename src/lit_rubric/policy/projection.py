@@ -72,7 +72,7 @@ class WeightFirstProjection:
 
 def weight_first(weight: Tensor, x: Tensor, shift: Tensor | None = None) -> Tensor:
     """weight · xᵀ + shift, for a few rows on a CPU, which copies a product's right operand into a layout of its own."""
-    if x.is_cpu and x.dtype == torch.float32 and _HAS_ONEDNN:
+    if x.is_cpu and x.dtype == torch.float32 and _HAS_ONEDNN and not torch.compiler.is_compiling():
         # torch calls oneDNN by itself only in 16 bits, and its float32 library copies both operands.
         product: Tensor = torch.ops.mkldnn._linear_pointwise(weight, x.contiguous(), None, "none", [], "")
         return product if shift is None else product.add_(shift)
