@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
 from ..errors import require
 
 _ALIGNMENT = 16  # a GPU's fast matrix products need sizes that are multiples of this
+_CPU_LANES = 8  # and a CPU's are up to twice as fast for a multiple of this many rows
+_FEW_ROWS = 32
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
@@ -72,11 +74,15 @@ class WeightFirstProjection:
 
 def weight_first(weight: Tensor, x: Tensor, shift: Tensor | None = None) -> Tensor:
     """weight · xᵀ + shift, for a few rows on a CPU, which copies a product's right operand into a layout of its own."""
-    if x.is_cpu and x.dtype == torch.float32 and _HAS_ONEDNN and not torch.compiler.is_compiling():
-        # torch calls oneDNN by itself only in 16 bits, and its float32 library copies both operands.
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(weight, x.contiguous(), None, "none", [], "")
-        return product if shift is None else product.add_(shift)
-    return weight @ x.T if shift is None else shift.addmm_(weight, x.T)
+    if not (x.is_cpu and x.dtype == torch.float32 and _HAS_ONEDNN) or torch.compiler.is_compiling():
+        return weight @ x.T if shift is None else shift.addmm_(weight, x.T)
+    rows = len(x)
+    padded = pad(x, (0, 0, 0, -rows % _CPU_LANES))
+    if rows <= _FEW_ROWS:  # torch calls oneDNN by itself only in 16 bits, and its float32 library copies both operands
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(weight, padded, None, "none", [], "")
+    else:
+        product = weight @ padded.T
+    return product[:, :rows] if shift is None else shift.add_(product[:, :rows])
 
 
 class QuantizedProjection:
