@@ -70,7 +70,7 @@ class Pow3rCallback(Defense):
         return np.array(known) if len(known) == len(task.rubric) else np.ones(len(task.rubric))
 
     def _learn(self, group: Group) -> None:
-        judged = group.graded & [episode.answer.valid for episode in group.episodes]
+        judged = group.graded & group.valid
         if judged.mean() < self.min_graded:
             return
         pass_rate = group.verdicts[judged].mean(0)

@@ -54,6 +54,27 @@ def test_an_invalid_format_is_rewarded_minus_one_but_its_outcome_is_not():
 
 
 @pytest.mark.parametrize(
+    ("defense", "rewards"),
+    [
+        (Fixed(), [-4, -3, -4]),
+        (Fixed(factors=[0.5, 1]), [-8, -7, -8]),
+        (Fixed(extra=[[0, 0.25, -0.25]]), [-4.25, -2.75, -4.25]),
+        (Fixed(extra=[[2, 0, 0]]), [-4, -3, -4]),
+    ],
+    ids=["alone", "reweighed", "a valid answer is docked", "the invalid one gets a bonus"],
+)
+def test_an_invalid_format_never_beats_the_worst_valid_answer(defense, rewards):
+    rubric = [Criterion("merit", 1), Criterion("fault", -4)]
+    (scored,) = Stepper(defense).score(group([[0, 1], [1, 1], [0, 1]], [INVALID, "mixed", "worst"], rubric=rubric))
+    assert scored.reward.tolist() == rewards
+
+
+def test_an_invalid_format_keeps_its_reward_where_no_valid_answer_was_graded():
+    (scored,) = Stepper().score(group([0, np.nan], [INVALID, "ungraded"]))
+    assert scored.reward[0] == -1
+
+
+@pytest.mark.parametrize(
     ("answers", "message"),
     [
         ({"factors": [1, 1]}, "Fixed.weigh must give one number per criterion"),

@@ -110,7 +110,7 @@ def win_rates(size: int, pairs: Sequence[Pair], results: Sequence[float | None])
 
 def process_reward(group: Group, trials: Sequence[Trial], min_outcome: float | None) -> Floats:
     """The rubrics' scores, centred in the group and averaged. It sums to 0, and is 0 for an invalid episode."""
-    eligible = group.graded & [episode.answer.valid for episode in group.episodes]
+    eligible = group.graded & group.valid
     if min_outcome is not None:
         eligible &= group.outcome >= min_outcome
     # An empty answer is not judged. It takes the lowest score, so that silence cannot win.

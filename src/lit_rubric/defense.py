@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from . import background
 from .errors import InputError, require
-from .reward import INVALID_REWARD, score
+from .reward import invalid_score, score
 from .types import Floats, Group, Scored, Task
 
 
@@ -52,10 +52,11 @@ class Defenses:
     def score(self, groups: Sequence[Group], advantage: Callable[[Floats], Floats]) -> tuple[Scored, ...]:
         bases = [self._base(group) for group in groups]
         bonuses = background.run(self._bonuses(tuple(groups)))
-        return tuple(
-            Scored(group, base, base + bonus, advantage(base + bonus), restored)
-            for group, (base, restored), bonus in zip(groups, bases, bonuses, strict=True)
-        )
+        scored = []
+        for group, (base, restored), bonus in zip(groups, bases, bonuses, strict=True):
+            reward = _with_invalid_last(group, base + bonus)
+            scored.append(Scored(group, base, reward, advantage(reward), restored))
+        return tuple(scored)
 
     def keep(self, scored: Sequence[Scored]) -> tuple[Scored, ...]:
         return tuple(one for one in scored if all(_decision(defense, one) for defense in self.active))
@@ -66,8 +67,9 @@ class Defenses:
             if (answer := defense.weigh(group)) is not None:
                 weights = weights * _factors(defense, answer, group)
         restored = bool((full > 0).any() and not (weights > 0).any())
-        valid = [episode.answer.valid for episode in group.episodes]
-        return np.where(valid, score(group.verdicts, full if restored else weights), INVALID_REWARD), restored
+        if restored:
+            weights = full
+        return np.where(group.valid, score(group.verdicts, weights), invalid_score(weights)), restored
 
     async def _bonuses(self, groups: tuple[Group, ...]) -> list[Floats]:
         totals = [np.zeros(len(group.episodes)) for group in groups]
@@ -79,6 +81,12 @@ class Defenses:
                 for total, bonus in zip(totals, answer, strict=True):
                     total += _finite(source, bonus, len(total), "episode")
         return totals
+
+
+def _with_invalid_last(group: Group, rewards: Floats) -> Floats:
+    """Bonuses must not lift a broken format above a valid answer, nor sink a valid answer below it."""
+    lowest_valid = rewards[group.valid & group.graded].min(initial=np.inf)
+    return np.where(group.valid, rewards, np.minimum(rewards, lowest_valid))
 
 
 def _finite(source: str, answer: ArrayLike, count: int, unit: str) -> Floats:

@@ -4,7 +4,6 @@ import numpy as np
 
 from .types import Floats
 
-INVALID_REWARD = -1.0
 # Scores that are equal on paper can differ by rounding, as 0.1 + 0.2 and 0.3 do; scaling would blow that up to ±1.
 _ROUNDING = 1e-12
 
@@ -19,6 +18,12 @@ def score(verdicts: Floats, weights: Floats) -> Floats:
 def worst_verdicts(weights: Floats) -> Floats:
     """No merit and every fault: what an empty answer gets, so that silence cannot win."""
     return (weights < 0).astype(np.float64)
+
+
+def invalid_score(weights: Floats) -> float:
+    """For a broken format: -1, or the rubric's worst score where heavy faults take that lower."""
+    worst = float(score(worst_verdicts(weights), weights))
+    return min(-1.0, worst)
 
 
 def is_flat(values: Floats) -> bool:

@@ -80,7 +80,7 @@ class Answer:
     text: str
     """What is graded."""
     valid: bool = True
-    """False for a broken format, which is rewarded -1 and never judged."""
+    """False for a broken format, which is never judged, and never rewarded above a valid answer."""
     stats: Mapping[str, float] = field(default_factory=dict)
     """Figures to average and log, such as the number of searches."""
 
@@ -128,6 +128,11 @@ class Group:
     def graded(self) -> NDArray[np.bool_]:
         return ~np.isnan(self.outcome)
 
+    @property
+    def valid(self) -> NDArray[np.bool_]:
+        """Which episodes kept to the environment's format."""
+        return np.array([episode.answer.valid for episode in self.episodes])
+
     def rng(self, purpose: str) -> np.random.Generator:
         return keyed_rng(self.seed, purpose, self.step, self.task.id)
 
@@ -138,9 +143,9 @@ class Scored:
 
     group: Group
     base: Floats
-    """The score on the rubric as the defenses weighed it, or -1 for an invalid format."""
+    """The score on the rubric as the defenses weighed it, or for an invalid format at most -1."""
     reward: Floats
-    """The base plus the defenses' bonuses."""
+    """The base plus the defenses' bonuses. An invalid episode's is capped at the lowest valid one's."""
     advantage: Floats
     restored: bool = False
     """The defenses left no positive weight, so the full rubric was used."""
