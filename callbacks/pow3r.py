@@ -73,8 +73,8 @@ class Pow3rCallback(Defense):
         judged = group.graded & group.valid
         if judged.mean() < self.min_graded:
             return
-        pass_rate = group.verdicts[judged].mean(0)
-        spread = np.sqrt(pass_rate * (1 - pass_rate) + _VARIANCE_FLOOR)
+        variance = group.verdicts[judged].var(0)
+        spread = np.sqrt(variance + _VARIANCE_FLOOR)
         relative = np.ones_like(spread)
         for members in _categories(group.task):
             weights = np.abs(group.task.weights[members])

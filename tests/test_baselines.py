@@ -37,6 +37,13 @@ def test_pow3r_follows_the_formula_and_acts_on_the_next_visit():
     assert run.metrics == {"pow3r/revisited": 0.5}
 
 
+def test_pow3r_takes_weight_from_a_fractional_verdict_on_which_all_agree():
+    pow3r = Pow3rCallback()
+    Stepper(pow3r).step(group([[0.5, 0.1], [0.5, 0.3]]))
+    # g = 0.01 and 0.1005, whose mean is 0.05525; the first target, 0.59, is clipped to 0.67.
+    np.testing.assert_allclose(alphas(pow3r)["task"], 0.8 + 0.2 * np.array([0.67, 1.4095]), atol=1e-4)
+
+
 def test_pow3r_settles_at_its_bounds():
     pow3r = Pow3rCallback()
     for _ in range(60):
