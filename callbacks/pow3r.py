@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from lit_rubric.data.module import RubricDataModule
 from lit_rubric.defense import Defense
-from lit_rubric.errors import require
+from lit_rubric.errors import InputError, require
+from lit_rubric.reward import is_flat
 from lit_rubric.types import Floats, Group, Task
 
 _VARIANCE_FLOOR = 1e-4
@@ -42,6 +44,28 @@ class Pow3rCallback(Defense):
         require(
             any(np.count_nonzero(task.weights) > 1 for task in tasks),
             "Pow3rCallback has nothing to reweigh: no task has two criteria. Remove the callback.",
+        )
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        # Not in `check`, where a resume cannot yet be told from a new run. One that has begun may always finish.
+        if not trainer.ckpt_path:
+            self.require_effect(trainer.datamodule, range(trainer.max_steps))
+        elif pl_module.fork:
+            self.require_effect(trainer.datamodule, range(trainer.global_step, trainer.max_steps))
+
+    def require_effect(self, data: RubricDataModule, steps: range) -> None:
+        """Refuses steps in which every factor would be 1."""
+        visited = set(self._alphas)
+        for step in steps:
+            tasks = data.batch(step).tasks
+            if any(_is_unbalanced(task) or (task.id in visited and _can_learn(task)) for task in tasks):
+                return
+            visited |= {task.id for task in tasks}
+        passes = len(steps) * data.prompts_per_step / len(data.train_tasks)
+        raise InputError(
+            "Pow3rCallback would change no weight: it acts from a prompt's second visit, on criteria that share a "
+            f"category, and this run makes {passes:.2f} passes over the training tasks. Raise trainer.max_steps, lower "
+            "data.train_size, or remove the callback."
         )
 
     def weigh(self, group: Group) -> Floats:
@@ -91,3 +115,14 @@ def _categories(task: Task) -> list[list[int]]:
         if criterion.weight:
             members.setdefault(criterion.category, []).append(index)
     return list(members.values())
+
+
+def _is_unbalanced(task: Task) -> bool:
+    """Whether its categories differ in total weight, so that it is reweighed on its first visit too."""
+    totals = [np.abs(task.weights[members]).sum() for members in _categories(task)]
+    return not is_flat(np.array(totals))
+
+
+def _can_learn(task: Task) -> bool:
+    """α moves weight only within a category."""
+    return any(len(members) > 1 for members in _categories(task))

@@ -2,10 +2,12 @@
 
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+import tiny
 from groups import INVALID, Stepper, group
 from lit_rubric.callbacks.group_filter import GroupFilterCallback
 from lit_rubric.callbacks.pow3r import Pow3rCallback
@@ -98,6 +100,45 @@ def test_pow3r_refuses_tasks_with_nothing_to_reweigh():
     Pow3rCallback().check([short_answer, rubric])
     with pytest.raises(InputError, match="nothing to reweigh"):
         Pow3rCallback().check([short_answer])
+
+
+def categorised(*categories):
+    rubric = tuple(Criterion(f"has {letter}", category=name) for letter, name in zip("abcd", categories, strict=False))
+    return [replace(task, rubric=rubric) for task in tiny.tasks(4)]
+
+
+@pytest.mark.parametrize(
+    ("tasks", "steps"),
+    [(tiny.tasks(4), 2), (tiny.tasks(1), 1), (categorised("x", "x", "y", "y"), 2), (categorised("x", "y"), 3)],
+    ids=["one pass", "twice in one step", "balanced categories", "one criterion a category"],
+)
+def test_pow3r_refuses_a_run_in_which_it_would_change_no_weight(tasks, steps, tmp_path):
+    model = tiny.module()
+    with pytest.raises(InputError, match="would change no weight"):
+        tiny.fit(tmp_path, [Pow3rCallback()], steps, model=model, datamodule=tiny.data(train=tasks))
+    assert model.judge.calls == 0 and not list(tmp_path.glob("version_*"))
+
+
+@pytest.mark.parametrize(
+    ("tasks", "steps"), [(tiny.tasks(4), 3), (categorised("x", "x", "y"), 1)], ids=["a second visit", "unbalanced"]
+)
+def test_pow3r_accepts_the_shortest_run_that_it_changes(tasks, steps, tmp_path):
+    model = tiny.fit(tmp_path, [Pow3rCallback()], steps, datamodule=tiny.data(train=tasks))
+    assert model.latest["train/reward"] != pytest.approx(model.latest["train/score"])
+
+
+def test_pow3r_refuses_an_idle_fork_but_never_a_resume(tmp_path, monkeypatch):
+    def fit(callbacks, steps, parent=None, fork=False):
+        checkpoint = parent and parent.folder.checkpoint
+        return tiny.fit(tmp_path, callbacks, steps, model=tiny.module(fork=fork), ckpt_path=checkpoint)
+
+    with pytest.raises(InputError, match="would change no weight"):
+        fit([Pow3rCallback()], 5, fit([], 4), fork=True)  # it has learnt nothing from the first pass
+    with monkeypatch.context() as released:
+        released.setattr(Pow3rCallback, "on_fit_start", lambda *_: None)
+        begun = fit([Pow3rCallback()], 3)
+    assert fit([Pow3rCallback()], 4, begun).run_dir == begun.run_dir
+    assert fit([Pow3rCallback()], 5, begun, fork=True).latest["pow3r/revisited"] == 1
 
 
 class Rescue(Defense):

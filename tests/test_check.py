@@ -151,6 +151,7 @@ def test_every_failing_model_is_named_whatever_the_cache_holds(config, check):
     ("callbacks", "arguments", "message"),
     [
         ([{"class_path": "RubricDropoutCallback"}], [], "nothing to drop"),
+        ([{"class_path": "Pow3rCallback"}], [], "would change no weight"),
         ([], ["--model.policy.adapter", "."], "model.policy.adapter: cannot load"),
         ([], ["--trainer.max_steps", "-1"], "Set trainer.max_steps"),
         ([], ["--model.policy.cache_gib", "1e-9"], "cache_gib is too small"),

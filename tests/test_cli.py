@@ -132,10 +132,10 @@ def test_a_local_judge_does_not_inherit_the_model_of_the_judge_that_it_replaces(
 def test_an_overlay_stacks_on_a_runs_own_config_and_a_recipe_replaces_it(capsys):
     with LLMServer(letters) as server:
         write_config(server, steps=1)
-        main(["fit", "--config", "run.yaml", "--config", "defenses/pow3r"])
+        main(["fit", "--config", "run.yaml", "--config", "defenses/dapo"])
         resume = ["--ckpt_path", "runs/version_0"]
         assert len(callbacks_of(*resume, "--config", "defenses/dropout")) == 2
-        assert "defenses was Pow3r" in refusal(capsys, "fit", *resume, "--config", "run.yaml")
+        assert "defenses was GroupFilter" in refusal(capsys, "fit", *resume, "--config", "run.yaml")
         assert "raise trainer.max_steps" in refusal(capsys, "fit", *resume, "--model.fork", "true")
 
 

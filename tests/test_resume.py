@@ -82,7 +82,7 @@ def test_lookahead_samples_from_older_weights(tmp_path):
 
 
 def test_a_checkpoint_is_plain_versioned_and_holds_no_base_weights(tmp_path):
-    checkpoint = torch.load(fit(tmp_path, steps=1).folder.checkpoint, weights_only=True)
+    checkpoint = torch.load(fit(tmp_path, steps=5).folder.checkpoint, weights_only=True)
     assert checkpoint["lit_rubric"]["format"] == 1
     assert all("lora_" in name for name in checkpoint["state_dict"])
     checkpoint["lit_rubric"]["format"] = 2

@@ -8,7 +8,7 @@ from pathlib import Path
 from lightning.pytorch.cli import LightningArgumentParser
 
 from .. import background
-from ..callbacks import ArborBufferCallback, GoldJudgeEvalCallback
+from ..callbacks import ArborBufferCallback, GoldJudgeEvalCallback, Pow3rCallback
 from ..callbacks.arbor import prompts
 from ..errors import InputError, RunStopped
 from ..judges.base import Judge
@@ -39,6 +39,9 @@ def check(arguments: Sequence[str]) -> None:
     module: GRPOModule = cli.model
     rehearse(cli.trainer, module, cli.datamodule)
     start = resumed_step(module, Path(cli.config.ckpt_path)) if cli.config.ckpt_path else 0
+    for defense in module.defenses.active:
+        if isinstance(defense, Pow3rCallback) and not cli.config.ckpt_path:
+            defense.require_effect(module.data, range(cli.trainer.max_steps))
     print(report.data_section(module))
     print(report.memory_section(module))
     if cli.config.time_step:
