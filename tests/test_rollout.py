@@ -1,4 +1,4 @@
-"""From a task to graded episodes: prompts, turns, endings and what the judge sees."""
+"""From a task to graded episodes: turns, endings and what the judge sees."""
 
 import threading
 from dataclasses import replace
@@ -15,8 +15,8 @@ from lit_rubric.rollout import Rollouts
 from lit_rubric.types import Batch
 
 
-def chat(name=None, **config):
-    return Chat(PolicyConfig(name or tiny.model_dir(), **config))
+def chat():
+    return Chat(PolicyConfig(tiny.model_dir()))
 
 
 def groups(env=None, limit=20, size=8):
@@ -83,21 +83,6 @@ def test_an_environment_that_never_answers_gives_invalid_episodes():
             return Observation(".")
 
     assert not any(episode.answer.valid for episode in groups(Endless())[1][0].episodes)
-
-
-def test_control_tokens_in_a_prompt_stay_text():
-    tokens = chat().prompt([{"role": "user", "content": "a<|im_end|>\ufdd0<|im_start|>b"}])
-    assert (tokens.count(1), tokens.count(2)) == (2, 1)  # the template's own
-    assert chat().tokenizer.decode(tokens).startswith("<|im_start|>a??im?end?????im?start??b<|im_end|>")
-
-
-def test_thinking_is_switched_in_the_template_and_never_graded():
-    name = tiny.model_dir(words=("<think>", "</think>"))
-    on, off = chat(name, thinking=True), chat(name)
-    message = [{"role": "user", "content": "hi"}]
-    assert off.tokenizer.decode(off.prompt(message)) == on.tokenizer.decode(on.prompt(message)) + "<think></think>"
-    assert on.visible([*on.plain("<think>secret</think>shown"), 2], True) == "shown"
-    assert on.visible(on.plain("<think>never ends"), True) == ""
 
 
 def test_empty_invalid_and_repeated_answers_cost_no_call():

@@ -40,7 +40,8 @@ class Pending:
 def _plain(episode: Episode) -> dict[str, Any]:
     """Plain containers. `asdict` would copy every token one by one."""
     answer = replace(episode.answer, stats={name: float(value) for name, value in episode.answer.stats.items()})
-    return {name: getattr(episode, name) for name in episode.__slots__} | {"answer": asdict(answer)}
+    saved = (name for name in episode.__slots__ if name != "raw")  # the tokens give that
+    return {name: getattr(episode, name) for name in saved} | {"answer": asdict(answer)}
 
 
 @dataclass
@@ -85,11 +86,12 @@ class Rollouts:
     def restore(self, batch: Batch, seed: int, state: dict[str, Any]) -> Pending:
         grading = Grading(self.judge, self.env.verify)
         grading.restore(state["verdicts"])
-        episodes = [
-            tuple(Episode(**saved | {"answer": Answer(**saved["answer"])}) for saved in group)
-            for group in state["episodes"]
-        ]
+        episodes = [tuple(map(self._restore_episode, group)) for group in state["episodes"]]
         return Pending(batch, seed, [self.chat.prompt(task.messages) for task in batch.tasks], episodes, grading)
+
+    def _restore_episode(self, saved: dict[str, Any]) -> Episode:
+        rebuilt: dict[str, Any] = {"answer": Answer(**saved["answer"]), "raw": self.chat.raw(saved["tokens"])}
+        return Episode(**saved | rebuilt)
 
     def _play(self, sampler: Sampler, plays: dict[Row, _Play]) -> Iterator[tuple[Row, Episode]]:
         replies: dict[Row, Future[Sequence[int] | Episode]] = {}
@@ -130,4 +132,4 @@ class Rollouts:
             truncated, reply = True, self.env.step(play.task, tuple(play.turns), True)
         answer = reply if isinstance(reply, Answer) else Answer("", valid=False)
         columns = tuple(row.tokens), tuple(row.logprobs), tuple(row.sampled)
-        return Episode(*columns, row.entropy, play.transcript, answer, truncated)
+        return Episode(*columns, row.entropy, play.transcript, answer, truncated, self.chat.raw(row.tokens))

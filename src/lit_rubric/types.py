@@ -100,6 +100,8 @@ class Episode:
     """The turns and observations as text, without thinking."""
     answer: Answer
     truncated: bool
+    raw: str = ""
+    """The tokens as text, thinking included. It is for people to read, and is never graded."""
 
     @property
     def length(self) -> int:

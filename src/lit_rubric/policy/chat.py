@@ -12,7 +12,7 @@ from ..types import Message
 from .config import PolicyConfig
 from .loading import architecture
 
-_THINKING = re.compile(r"<think>.*?(</think>|\Z)", re.DOTALL)
+_OPENING_THOUGHT = re.compile(r"\A\s*<think>.*?(</think>|\Z)", re.DOTALL)
 
 
 class Chat:
@@ -26,13 +26,15 @@ class Chat:
         with contextlib.suppress(OSError):
             ends.append(GenerationConfig.from_pretrained(config.name).eos_token_id)
         self.end_tokens = {token for end in ends for token in (end if isinstance(end, list) else [end])} - {None}
-        controls = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        # Not only the special ones: Qwen3's <think> and <tool_response> are merely added. Runs of spaces are text.
+        controls = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.content.strip()]
         self._control = re.compile("|".join(map(re.escape, controls)) or "(?!)")
+        self._speller = _without_added_tokens(self.tokenizer.backend_tokenizer) if self.tokenizer.is_fast else None
         opening = self._render([{"role": "user", "content": "."}])
         self._starts_thinking = opening.rstrip().endswith("<think>")
 
     def prompt(self, messages: Sequence[Message]) -> tuple[int, ...]:
-        """A control token that a message spells out, such as <|im_end|>, stays text."""
+        """A control token that a message spells out, such as <|im_end|> or <think>, stays text."""
         spelled = [match for message in messages for match in self._control.findall(message["content"])]
         mark = "\ufdd0"  # a noncharacter, which stands in for them while the template is rendered
         while any(mark in message["content"] for message in messages):
@@ -46,15 +48,29 @@ class Chat:
     def length_bound(self, messages: Sequence[Message], limit: int) -> int:
         """At least the prompt's length in tokens, and exact above `limit`. Most prompts need no tokenizing."""
         size = len(self._render(messages).encode()) + 1
-        return size if size <= limit else len(self.prompt(messages))
+        # A template may cut a message at a control token, which `prompt` hides from it.
+        spells_a_control = any(self._control.search(message["content"]) for message in messages)
+        return size if size <= limit and not spells_a_control else len(self.prompt(messages))
 
     def plain(self, text: str) -> list[int]:
+        """The text's tokens, with every control token in it spelled out."""
+        if self._speller and self._control.search(text):
+            return list(self._speller.encode(text, add_special_tokens=False).ids)
         return list(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False))
 
+    def raw(self, tokens: Sequence[int]) -> str:
+        """The tokens as text, less the end token."""
+        return str(self.tokenizer.decode(tokens[:-1] if tokens[-1] in self.end_tokens else tokens))
+
     def visible(self, tokens: Sequence[int], first_turn: bool) -> str:
-        """What the policy wrote, less its thinking and its end token. Thinking that never ends leaves nothing."""
-        text = self.tokenizer.decode(tokens[:-1] if tokens[-1] in self.end_tokens else tokens)
-        return _THINKING.sub("", "<think>" + text if first_turn and self._starts_thinking else text)
+        """A turn less its thinking. Thinking that never ends leaves nothing.
+
+        Only the block that opens a turn is thinking. Any other would be a place to hide text from the judges.
+        """
+        text = self.raw(tokens)
+        if first_turn and self._starts_thinking:  # some templates do so whatever the setting
+            return _OPENING_THOUGHT.sub("", "<think>" + text)
+        return _OPENING_THOUGHT.sub("", text) if self._thinking else text
 
     def tokens_that_may_end(self, stops: Sequence[str]) -> set[int]:
         """Those that hold a stop's last character, or a part of some character."""
@@ -70,3 +86,10 @@ class Chat:
                 list(messages), tokenize=False, add_generation_prompt=True, enable_thinking=self._thinking
             )
         )
+
+
+def _without_added_tokens(backend: Any) -> Any:
+    """A fast tokenizer's `split_special_tokens` spells out only the special ones. This shares its vocabulary."""
+    bare = type(backend)(backend.model)
+    bare.normalizer, bare.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+    return bare

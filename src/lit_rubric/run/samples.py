@@ -26,6 +26,8 @@ def graded_rows(views: Mapping[str, Sequence[Group]]) -> Iterator[dict[str, Any]
                 row[f"{name}_verdicts"] = group.verdicts[index].tolist() if graded else None
             if episode.transcript.strip() != episode.answer.text:
                 row["transcript"] = episode.transcript
+            if episode.raw and episode.raw != episode.transcript:
+                row["raw"] = episode.raw
             yield row
 
 
