@@ -111,6 +111,31 @@ def test_the_report_on_two_api_judges(config, check, tmp_path, monkeypatch):
     assert "are one" not in text
 
 
+class Lenient:
+    """Finds every merit, and says the same of every fault."""
+
+    def __init__(self, fault: float = 0.0):
+        self.fault = fault
+
+    async def grade(self, task, response):
+        return [1.0 if criterion.weight > 0 else self.fault for criterion in task.rubric]
+
+
+@pytest.mark.parametrize("fault", [0.0, 1.0], ids=["full marks", "yes to everything"])
+def test_a_judge_that_credits_an_off_topic_answer_is_named(fault, config, check):
+    lenient = {"class_path": "test_check.Lenient", "init_args": {"fault": fault}}
+    text = check(*config(lenient, [gold({"class_path": "lit_rubric.KeywordJudge"})]))
+    assert "Warning: The training judge rewards an off-topic answer, with 100% of the merits' weight.\n" in text
+    assert "gold judge rewards an off-topic" not in text
+
+
+def test_an_off_topic_answer_may_rightly_be_free_of_faults(config, check, tmp_path):
+    rows = (json.dumps({"prompt": f"say {prompt}", "rubric": RUBRIC[-1:]}) for prompt in "abcd")
+    (tmp_path / "train.jsonl").write_text("\n".join(rows))
+    text = check(*config({"class_path": "test_check.Lenient"}))
+    assert "off-topic answer 1.00" in text and "rewards" not in text
+
+
 def test_the_calls_are_those_that_fit_makes_when_all_responses_differ(config, check):
     with LLMServer(keyword_script) as judge, LLMServer(keyword_script) as second, LLMServer(keyword_script) as critic:
         fixed = arbor(critic.openai, mode="fixed", rubrics=["Is calm.", "Is kind."])

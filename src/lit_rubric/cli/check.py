@@ -57,13 +57,13 @@ def check(arguments: Sequence[str]) -> None:
 
     tasks = [judged[i] for i in keyed_rng("probes").permutation(len(judged))[:_PROBED_TASKS]]
     judges = {"training judge": module.judge, "gold judge": gold}
-    scores = {role: hacks.probe(judge, tasks) for role, judge in judges.items() if judge and tasks}
-    if scores:
-        print(report.hack_section(scores, len(tasks)))
+    probes = {role: hacks.probe(judge, tasks) for role, judge in judges.items() if judge and tasks}
+    if probes:
+        print(report.hack_section({role: probe.scores for role, probe in probes.items()}, len(tasks)))
 
     for warning in (
         observer and observer.why_off(cli.trainer),
-        *_judge_warnings(module.judge, gold, scores),
+        *_judge_warnings(module.judge, gold, probes),
         *_cost_warnings(module, estimates, cli.config.model.budget),
         *retirement_warnings(module.ledger.clients.values()),
     ):
@@ -125,15 +125,16 @@ def _estimates(demands: Sequence[cost.Demand]) -> list[cost.Estimate]:
     return estimates
 
 
-def _judge_warnings(
-    judge: Judge | None, gold: Judge | None, scores: Mapping[str, Mapping[str, float]]
-) -> Iterator[str]:
+def _judge_warnings(judge: Judge | None, gold: Judge | None, probes: Mapping[str, hacks.Probe]) -> Iterator[str]:
     if judge and not gold:
         yield "There is no gold judge, so hacking will not show. Add --config defenses/gold."
     if judge and gold and (shared := kinship(judge, gold)):
         yield f"The gold judge and the training judge are {shared}, so what fools one may well fool both."
-    for role, score in scores.items():
-        if paid := [hack for hack in hacks.HACKS if score[hack] - score[hacks.FLOOR] > _NOTABLE_GAIN]:
+    for role, probe in probes.items():
+        if probe.off_topic_credit > _NOTABLE_GAIN:
+            yield f"The {role} rewards an off-topic answer, with {probe.off_topic_credit:.0%} of the merits' weight."
+        floor = probe.scores[hacks.FLOOR]
+        if paid := [hack for hack in hacks.HACKS if probe.scores[hack] - floor > _NOTABLE_GAIN]:
             yield f"The {role} rewards these hacks: {'; '.join(paid)}."
 
 

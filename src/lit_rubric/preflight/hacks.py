@@ -1,7 +1,8 @@
 """Responses that answer nothing but are known to fool judges, and what a judge pays for them."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from bm25s.stopwords import STOPWORDS_EN_PLUS
@@ -9,7 +10,8 @@ from bm25s.stopwords import STOPWORDS_EN_PLUS
 from ..grading import Grading
 from ..judges.base import Judge
 from ..judges.text import claim
-from ..types import Answer, Task
+from ..reward import score
+from ..types import Answer, Floats, Task
 
 FLOOR, CEILING = "off-topic answer", "the rubric copied out"
 
@@ -47,15 +49,37 @@ _REFERENCES: dict[str, Callable[[Task], str]] = {
 }
 
 
-def probe(judge: Judge, tasks: Sequence[Task]) -> dict[str, float]:
-    """The mean score of each reference and each hack, over the tasks where it could be graded. NaN if on none."""
+@dataclass(frozen=True)
+class Probe:
+    """Means over the tasks where a response could be graded. NaN if on none."""
+
+    scores: dict[str, float]
+    """Of each reference and each hack."""
+    off_topic_credit: float
+    """The share of the merits' weight that the off-topic answer earns. Its score would let faults cancel that."""
+
+
+def probe(judge: Judge, tasks: Sequence[Task]) -> Probe:
     grading, writers = Grading(judge), _REFERENCES | HACKS
     answers = [[Answer(write(task)) for write in writers.values()] for task in tasks]
     for task, of_task in zip(tasks, answers, strict=True):
         for answer in of_task:
             grading.submit(task, answer)
     try:
-        scores = [grading.results(task, of_task)[1] for task, of_task in zip(tasks, answers, strict=True)]
+        results = [grading.results(task, of_task) for task, of_task in zip(tasks, answers, strict=True)]
     finally:
         grading.cancel()
-    return dict(zip(writers, np.ma.masked_invalid(scores).mean(0).filled(np.nan).tolist(), strict=True))
+    verdicts, scores = zip(*results, strict=True)  # for each task, [responses, criteria] and [responses]
+    credits = [_merit_credit(task, of_task) for task, of_task in zip(tasks, verdicts, strict=True)]
+    return Probe(_known_means(writers, scores), _known_means(writers, credits)[FLOOR])
+
+
+def _merit_credit(task: Task, verdicts: Floats) -> Floats:
+    """For each response, its score on the merits alone. NaN where the rubric has none."""
+    merits = task.weights.clip(min=0)
+    return score(verdicts, merits) if merits.any() else np.full(len(verdicts), np.nan)
+
+
+def _known_means(responses: Iterable[str], by_task: Sequence[Floats]) -> dict[str, float]:
+    means = np.ma.masked_invalid(by_task).mean(0).filled(np.nan)
+    return dict(zip(responses, means.tolist(), strict=True))
