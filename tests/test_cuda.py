@@ -13,7 +13,7 @@ import reference
 import tiny
 from lit_rubric import Objective
 from lit_rubric.cli import main
-from lit_rubric.policy import self_test
+from lit_rubric.policy import head, self_test
 from lit_rubric.policy.path import PLAIN, capability_of, fastest
 from lit_rubric.update import accumulate_gradient
 
@@ -117,6 +117,16 @@ def test_the_self_test_catches_a_wrong_kernel(monkeypatch, caplog):
     self_test.choose_path(policy)
     assert policy.path == PLAIN
     assert "disagrees with transformers" in caplog.text
+
+
+def test_a_run_goes_on_plainly_after_a_capture_fails(monkeypatch, caplog):
+    draw = head.Head.draw
+    monkeypatch.setattr(head.Head, "draw", lambda self, x, uniforms: draw(self, x, uniforms + 0 * uniforms[0].item()))
+    policy = reference.policy(qwen3_heads(), device="cuda", dtype=None)
+    self_test.choose_path(policy)
+    assert "cannot run here" in caplog.text
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    assert_right(policy, 0.08, 0.04)
 
 
 def test_with_no_c_compiler_a_run_takes_the_plain_path(tmp_path):

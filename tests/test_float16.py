@@ -78,3 +78,12 @@ def test_activations_that_overflow_stop_the_run_before_any_grading(tmp_path):
     with pytest.raises(RunStopped, match=r"overflow float16\. Set model\.policy\.dtype"):
         tiny.fit(tmp_path, [Swell()], model=model)
     assert model.judge.calls == 0
+
+
+def test_an_overflow_that_no_scale_cures_stops_the_run_and_leaves_the_scale():
+    policy = reference.policy(**FLOAT16)
+    scored, scale = reference.scored(reference.sample(policy, reference.rows())), policy.loss_scale.state_dict()
+    policy.decoder.layers[0].gate_up.weight.mul_(1000)
+    with pytest.raises(RunStopped, match="overflow float16"):
+        accumulate_gradient(policy, Objective(), scored, 20)
+    assert policy.loss_scale.state_dict() == scale

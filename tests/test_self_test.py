@@ -39,6 +39,28 @@ def test_a_right_path_is_taken_and_the_adapter_is_left_as_it_was(config, offered
     assert all(weight.grad is None for weight in policy.model.parameters())
 
 
+def test_a_low_temperature_neither_stops_a_right_path_nor_hides_a_wrong_one(offered, monkeypatch):
+    offered(FAST)
+    policy = reference.policy(temperature=0.01, dtype="bfloat16")
+    expected = reference.sample(policy, reference.rows())[0][0]
+    self_test.choose_path(policy)
+    assert policy.path == FAST
+    assert reference.sample(policy, reference.rows())[0][0].logprobs == expected.logprobs
+
+    policy.take(PLAIN)
+    a_backward_pass_that_forgets_the_keys(monkeypatch, policy)
+    self_test.choose_path(policy)
+    assert policy.path == PLAIN
+
+
+def test_it_reaches_the_blocks_that_flex_attention_computes_with_no_mask(offered, monkeypatch):
+    offered(FAST)
+    masks, tree_mask = [], flex.tree_mask
+    monkeypatch.setattr(flex, "tree_mask", lambda *given: masks.append(tree_mask(*given)) or masks[-1])
+    self_test.choose_path(reference.policy(micro_batch_tokens=100))
+    assert masks[0].blocks["full_kv_num_blocks"].any()
+
+
 def a_sampler_that_ignores_the_adapter(monkeypatch, policy):
     refresh = Engine.refresh_adapter
 

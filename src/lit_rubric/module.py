@@ -118,7 +118,7 @@ class GRPOModule(RunModule):
         for step in range(self.global_step + len(self.pending), last_step + 1):
             self.pending.append(self.rollouts.start(self.data.batch(step), self.group_size, self.seed, "train", step))
             if self.lookahead:
-                self._stop_on(self._mismatch.probe(self.policy, self.pending[-1]))
+                self._stop_on(self._mismatch.probe(self.pending[-1]))
 
     def _stop_on(self, fault: str | None) -> None:
         if fault:
@@ -191,10 +191,12 @@ class GRPOModule(RunModule):
 
     def configure_model(self) -> None:
         trained = self.state_dict()  # of an earlier fit, which a later fit or validate goes on from
-        if trained:  # the earlier policy's memory must be free before the new one measures what is left
-            vars(self).update(policy=None, rollouts=None)
-            gc.collect()
         device = self.trainer.strategy.root_device
+        if (
+            trained or device.type == "cuda"
+        ):  # an earlier run's memory must be free before this one measures what is left
+            vars(self).update(policy=None, rollouts=None, _mismatch=None)
+            gc.collect()
         self.policy = Policy(self.policy_config, self.workload, self.temperature, device, self.seed)
         self.adapter = trainable(self.policy.model)
         if trained:
@@ -204,7 +206,7 @@ class GRPOModule(RunModule):
     def on_fit_start(self) -> None:
         # Not in configure_model, where Lightning changes torch's default device, and so what would be compiled.
         errors = choose_path(self.policy)
-        self._mismatch = MismatchGuard(errors.sampler if errors else 0.0)
+        self._mismatch = MismatchGuard(self.policy, errors.sampler if errors else 0.0)
         super().on_fit_start()
         console.announce(self)
 

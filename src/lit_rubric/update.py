@@ -37,7 +37,7 @@ def accumulate_gradient(
     weights = objective.token_weights(np.array(lengths, dtype=np.float64), max_new_tokens)
     advantage_of, weight_of = torch.tensor(np.array([advantages, weights]), device=policy.decoder.device).float()
 
-    def backward() -> dict[str, float]:
+    def backward(scale: float) -> dict[str, float]:
         policy.model.zero_grad()
         total = torch.zeros((), device=policy.decoder.device)
         per_token: dict[str, list[Tensor]] = defaultdict(list)
@@ -47,18 +47,14 @@ def accumulate_gradient(
                 policy.logprobs(pack), pack.sampler_logprobs, advantage_of[pack.episode], start
             )
             loss = (losses * weight_of[pack.episode]).sum()
-            torch.autograd.backward(policy.loss_scale.scaled(loss))
+            torch.autograd.backward(loss * scale)
             total += loss.detach()
             for name, values in figures.items():
                 per_token[name].append(values.detach())
         means = {name: torch.cat(parts).float().mean().item() for name, parts in per_token.items()}
         return {"loss": total.item(), "tokens": sum(map(len, per_token.get("mismatch", ())))} | means
 
-    while True:
-        figures = retrying(backward, policy.shrink_updating)
-        gradients = [weight.grad for weight in policy.model.parameters() if weight.grad is not None]
-        if not policy.loss_scale.overflowed(gradients):
-            return figures
+    return retrying(lambda: policy.loss_scale.backward(policy.model, backward), policy.shrink_updating)
 
 
 def divergence_from_start(policy: Policy, groups: Sequence[Group]) -> float:

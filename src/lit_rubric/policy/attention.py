@@ -16,18 +16,15 @@ _LONG_TRUNK = 2
 """A branch copies its trunk's keys. Past this many times its own, it copies them again for the backward pass."""
 
 
-def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-    """[batch, heads, tokens, head_dim], where several query heads may share a key head."""
-    if q.is_cuda and q.shape[1] > k.shape[1]:  # the CUDA kernel that takes a mask cannot share them
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+def causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """One sequence, [tokens, heads, head_dim], whose last tokens are the queries. Query heads may share a key head."""
+    mask, queries_per_key = causal_lower_right(len(q), len(k)), q.shape[1] // k.shape[1]
+    if q.is_cuda and queries_per_key > 1:  # the CUDA kernel that takes a mask cannot share them
+        k, v = (x.repeat_interleave(queries_per_key, 1) for x in (k, v))
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
     # Not cuDNN's kernel, which builds and keeps a graph for every new length.
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        return scaled_dot_product_attention(q, k, v, mask, enable_gqa=q.shape[1] > k.shape[1])
-
-
-def causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """One sequence, [tokens, heads, head_dim], whose last tokens are the queries."""
-    attended = sdpa(_heads_first(q), _heads_first(k), _heads_first(v), causal_lower_right(len(q), len(k)))
+        attended = scaled_dot_product_attention(q, k, v, mask, enable_gqa=q.shape[1] > k.shape[1])
     return attended.squeeze(0).transpose(0, 1)
 
 
@@ -56,7 +53,3 @@ def branch_by_branch(sizes: Sequence[Sequence[int]]) -> Attend:
 
 def _attend_to_branch(q: Tensor, trunk_k: Tensor, own_k: Tensor, trunk_v: Tensor, own_v: Tensor) -> Tensor:
     return causal(q, torch.cat((trunk_k, own_k)), torch.cat((trunk_v, own_v)))
-
-
-def _heads_first(x: Tensor) -> Tensor:
-    return x.transpose(0, 1)[None]

@@ -20,6 +20,14 @@ Piece = tuple[Context, Sequence[int]]
 """Tokens that come next in a context."""
 
 
+class Steps(NamedTuple):
+    """What each row needs for each draw of a burst, as [rows, draws]."""
+
+    positions: NDArray[Any]
+    slots: NDArray[Any]
+    uniforms: NDArray[Any]
+
+
 class Draws(NamedTuple):
     """One row's, from one burst."""
 
@@ -70,7 +78,7 @@ class Engine:
         rows, burst = uniforms.shape
         positions = np.array([context.length for context in contexts])[:, None] + np.arange(burst)
         slots = np.stack([own.slots(own.length, own.length + burst) for _, own in contexts])
-        drawn = self._decode(contexts, np.array(tokens), positions, slots, uniforms)[:rows].cpu().numpy()
+        drawn = self._decode(contexts, np.array(tokens), Steps(positions, slots, uniforms))[:rows].cpu().numpy()
         drawn_tokens, logprobs, entropies = np.moveaxis(drawn, 2, 0)
         if not np.isfinite(logprobs).all():
             raise RunStopped(not_finite(self.decoder.dtype))
@@ -79,9 +87,9 @@ class Engine:
     def _prefilling(self, contexts: Sequence[Context], counts: Sequence[int], slots: Tensor) -> Attend:
         return cached_attention.prefilling(self.cache, contexts, counts, slots)
 
-    def _decode(self, contexts: Sequence[Context], tokens: NDArray[Any], *per_draw: NDArray[Any]) -> Tensor:
+    def _decode(self, contexts: Sequence[Context], tokens: NDArray[Any], steps: Steps) -> Tensor:
         """→ [rows, draws, (token, log-probability, entropy)]."""
-        positions, slots, uniforms = (self._tensor(array[:, 0]) for array in per_draw)
+        positions, slots, uniforms = (self._tensor(array[:, 0]) for array in steps)
         attend = cached_attention.decoding(self.cache, contexts, self._heads, slots)
         _, drawn = draw(self._decoding, self.head, self._adapter, attend, self._tensor(tokens), positions, uniforms)
         return drawn[:, None]
@@ -92,7 +100,7 @@ class Engine:
 
 def not_finite(dtype: torch.dtype) -> str:
     if dtype == torch.float16:
-        return "This model's activations overflow float16. Set model.policy.dtype to float32, or bfloat16 if it can."
+        return "This model's activations overflow float16. Set model.policy.dtype to float32 or bfloat16."
     return "The model's probabilities are not finite. If training diverged, try a lower learning rate."
 
 

@@ -16,16 +16,24 @@ _PROBABILITY_SCALE = 2.0**10  # keeps a large vocabulary's small probabilities i
 class Head:
     def __init__(self, weight: Tensor, temperature: float, compile: bool) -> None:
         self.weight, self.temperature = weight, temperature
+        # A tensor, so that it can change under compiled code and CUDA graphs. At 1 there is nothing to divide by.
+        self._divisor = None if temperature == 1 else weight.new_full((), temperature, dtype=torch.float32)
         self.chunk = chunk_tokens(compile)
         self._draw = over_tokens(_draw, compile, constants=2)
         self._logprobs_and_grad = over_tokens(_logprobs_and_grad, compile, constants=2)
+
+    def set_temperature(self, temperature: float) -> None:
+        """A head that was made with 1 must stay at 1."""
+        self.temperature = temperature
+        if self._divisor is not None:
+            self._divisor.fill_(temperature)
 
     def draw(self, hidden: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """A token from each row's full softmax, with its log-probability and the softmax's entropy.
 
         Each row brings its own uniform number, so its sample does not depend on the rest of the batch.
         """
-        return self._draw(self.weight, self.temperature, hidden, uniforms)
+        return self._draw(self.weight, self._divisor, hidden, uniforms)
 
     def logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """[tokens, hidden], [tokens] → [tokens], differentiable in `hidden`."""
@@ -33,7 +41,7 @@ class Head:
         with torch.no_grad():
             chunks = zip(hidden.detach().tensor_split(count), targets.tensor_split(count), strict=True)
             results = [
-                self._logprobs_and_grad(self.weight, self.temperature, *chunk, hidden.requires_grad) for chunk in chunks
+                self._logprobs_and_grad(self.weight, self._divisor, *chunk, hidden.requires_grad) for chunk in chunks
             ]
             logprobs, grad = map(torch.cat, zip(*results, strict=True))
         attach: Callable[..., Tensor] = _KnownGradient.apply
@@ -46,7 +54,7 @@ def chunk_tokens(compiled: bool) -> int:
 
 
 def _logprobs_and_grad(
-    weight: Tensor, temperature: float, hidden: Tensor, targets: Tensor, with_grad: bool
+    weight: Tensor, temperature: Tensor | None, hidden: Tensor, targets: Tensor, with_grad: bool
 ) -> tuple[Tensor, Tensor]:
     """The head is frozen, so d log p(target) / d hidden = (one-hot - p) · weight / T is known at once."""
     logprobs = _tempered(hidden @ weight.T, temperature).log_softmax(1, torch.float32)
@@ -58,11 +66,13 @@ def _logprobs_and_grad(
     if hidden.dtype == torch.float16:
         probs, scale = probs.mul_(_PROBABILITY_SCALE), _PROBABILITY_SCALE
     others = probs.to(hidden.dtype).scatter_(1, targets[:, None], 0.0) @ weight
-    grad = (-chosen.expm1() * weight[targets] - others.float() / scale) / temperature
+    grad = _tempered(-chosen.expm1() * weight[targets] - others.float() / scale, temperature)
     return chosen[:, 0], grad.to(hidden.dtype)
 
 
-def _draw(weight: Tensor, temperature: float, hidden: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _draw(
+    weight: Tensor, temperature: Tensor | None, hidden: Tensor, uniforms: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """Inverts the distribution in two levels, which is faster and more exact than one sum over the vocabulary."""
     logits = weight_first(weight, hidden).T if hidden.is_cpu else hidden @ weight.T
     logits = _tempered(logits.float(), temperature)
@@ -82,8 +92,8 @@ def _draw(weight: Tensor, temperature: float, hidden: Tensor, uniforms: Tensor) 
     return tokens, logprobs, entropies
 
 
-def _tempered(logits: Tensor, temperature: float) -> Tensor:
-    return logits if temperature == 1 else logits.float() / temperature
+def _tempered(logits: Tensor, temperature: Tensor | None) -> Tensor:
+    return logits if temperature is None else logits.float() / temperature
 
 
 def _invert(masses: Tensor, quantile: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,6 +20,8 @@ from .path import Path
 T = TypeVar("T")
 
 GIB = 2**30
+GRAPH_BYTES = GIB // 2
+"""For CUDA graphs, kernels and cuBLAS's workspaces."""
 _FILL = 0.9  # of the room for activations; the rest is for fragmentation
 _MAX_MICRO_BATCH = 12_288  # a GPU is saturated by then
 _MAX_ROWS = 256
@@ -67,6 +69,10 @@ class Plan:
     recompute: bool
     keeps_cache: bool
     """Whether there is room for the cache beside the update, so that it need not be freed for each."""
+
+    @property
+    def micro_batches(self) -> str:
+        return f"{self.micro_batch_tokens:,} tokens in a micro-batch" + ", with gradient checkpointing" * self.recompute
 
     def full_rows(self, work: Workload) -> int:
         """Those that decode at once even at full length."""
@@ -174,8 +180,8 @@ def pages_that_fit(sizes: Sizes, work: Workload, wanted: int, rows: int, free: i
 
 
 def reserve_bytes(model: Any) -> int:
-    """For CUDA graphs and kernels, and for the adapter's gradient, Adam's moments and fused copies."""
-    return int(0.5 * GIB + 28 * sum(weight.numel() for weight in model.parameters() if weight.requires_grad))
+    """For CUDA graphs, and for the adapter's gradient, Adam's moments and fused copies."""
+    return int(GRAPH_BYTES + 28 * sum(weight.numel() for weight in model.parameters() if weight.requires_grad))
 
 
 def free_bytes(device: torch.device) -> int:

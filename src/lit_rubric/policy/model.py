@@ -20,7 +20,7 @@ from .scaling import LossScale
 log = logging.getLogger(__name__)
 
 TO_SAVE_MEMORY = "Set model.policy.quantize to nf4, or lower model.max_new_tokens or model.max_prompt_tokens."
-LEAST_TOKENS = 128
+LEAST_TOKENS = 192
 """Any policy takes a prompt and an answer of this length each, whatever its run needs, for the self-test's sake."""
 
 
@@ -77,7 +77,9 @@ class Policy:
         self.release_cache()
         pages = max(self.work.pages(1), min(wanted_pages, self.plan.cache_pages))
         if self.decoder.device.type == "cuda" and not self.plan.keeps_cache:
-            free = memory.free_bytes(self.decoder.device)  # a local judge may have taken some since the plan was made
+            self.model.zero_grad()  # gradients would pin the far larger blocks that they were cut from
+            # A local judge may have taken some since the plan was made.
+            free = memory.free_bytes(self.decoder.device) - memory.GRAPH_BYTES // 2
             pages = memory.pages_that_fit(self.sizes, self.work, pages, self.plan.rows, free)
         self.engine.cache.allocate(max(pages, self.engine.cache.pages))
 
@@ -95,8 +97,7 @@ class Policy:
 
     def shrink_updating(self) -> bool:
         plan = self.plan.with_less_for_updating(self.work, self.config.gradient_checkpointing is not False)
-        recomputing = ", with gradient checkpointing" if plan.recompute else ""
-        return self._shrink_to(plan, f"updating; going on with {plan.micro_batch_tokens} tokens at a time{recomputing}")
+        return self._shrink_to(plan, f"updating; going on with {plan.micro_batches}")
 
     def _shrink_to(self, plan: memory.Plan, outcome: str) -> bool:
         if plan == self.plan:

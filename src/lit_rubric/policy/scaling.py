@@ -1,10 +1,15 @@
 """Loss scaling, which keeps small gradients from vanishing in float16."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+
+from ..errors import RunStopped
+from .engine import not_finite
+
+T = TypeVar("T")
 
 _FIRST, _LEAST = 2.0**16, 2.0**-10
 _GROWTH_INTERVAL = 50
@@ -21,18 +26,25 @@ class LossScale:
     def state_dict(self) -> dict[str, float]:
         return {"value": self.value, "clean_steps": self.clean_steps}
 
-    def scaled(self, loss: Tensor) -> Tensor:
-        return loss * self.value if self.enabled else loss
+    def backward(self, model: Any, scaled_backward: Callable[[float], T]) -> T:
+        """Leaves a finite, unscaled gradient on the model. The function sets it, with its loss times its argument."""
+        if not self.enabled:
+            return scaled_backward(1.0)
+        scale = self.value
+        while scale >= _LEAST:
+            result = scaled_backward(scale)
+            gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
+            if not gradients:
+                return result
+            torch._foreach_div_(gradients, scale)
+            if torch.nn.utils.get_total_norm(gradients).isfinite():
+                self._succeeded_at(scale)
+                return result
+            scale /= 4
+        raise RunStopped(not_finite(torch.float16))
 
-    def overflowed(self, gradients: Sequence[Tensor]) -> bool:
-        """If so, and a lower scale may help, it lowers the scale. If not, it unscales the gradients in place."""
-        if not (self.enabled and gradients):
-            return False
-        torch._foreach_div_(list(gradients), self.value)
-        if not torch.nn.utils.get_total_norm(gradients).isfinite() and self.value > _LEAST:
-            self.value, self.clean_steps = self.value / 4, 0
-            return True
-        self.clean_steps += 1
+    def _succeeded_at(self, scale: float) -> None:
+        self.clean_steps = self.clean_steps + 1 if scale == self.value else 0
+        self.value = scale
         if self.clean_steps == _GROWTH_INTERVAL:
-            self.value, self.clean_steps = self.value * 2, 0
-        return False
+            self.value, self.clean_steps = scale * 2, 0

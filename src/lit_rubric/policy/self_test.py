@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, count
 
 import torch
@@ -12,7 +13,6 @@ from torch import Tensor
 from ..errors import RunStopped
 from ..types import keyed_rng
 from . import memory
-from .engine import not_finite
 from .model import LEAST_TOKENS, TO_SAVE_MEMORY, Policy
 from .packing import Tree
 from .path import PLAIN, capability_of, fastest
@@ -25,10 +25,11 @@ Groups = Sequence[Sequence[Row]]
 Scorer = Callable[[Policy, Groups], Iterator[tuple[Tensor, Tensor]]]
 """Gives the sampled tokens' log-probabilities in parts, each with the row that each token is from."""
 
-_PROMPT_TOKENS = (70, 9)  # one of them fills more than a page
+_PROMPT_TOKENS = (130, 9)  # the first fills pages, and a whole block of FlexAttention's mask
 _GROUP_SIZE = 2
 _ANSWER_TOKENS = 80
 _OBSERVATION_TOKENS = 44
+_PACK_TOKENS = 512
 _SHIFT = 0.05
 """How much the test's adapter changes each projection's output, roughly."""
 
@@ -77,6 +78,7 @@ def choose_path(policy: Policy) -> Errors | None:
     except Exception as error:  # compilers and drivers fail in more ways than can be listed
         log.debug("The fast path failed.", exc_info=True)
         reason = f"cannot run here ({_root_cause(error)})"
+        _require_a_working_gpu(policy.decoder.device, reason)
     else:
         if errors.within(allowed):
             log.info("The fast path agrees with transformers: %s.", errors)
@@ -94,8 +96,6 @@ def measure(policy: Policy) -> Errors:
         rows = [row for group in groups for row in group]
         sampled = torch.tensor([p for row in rows for p, own in zip(row.logprobs, row.sampled, strict=True) if own])
         expected, expected_gradient = _with_gradient(policy, groups, _through_transformers)
-        if not expected.isfinite().all():
-            raise RunStopped(not_finite(policy.decoder.dtype))
         trained, gradient = _with_gradient(policy, groups, _through_the_update)
         evaluated = _logprobs(policy, groups, _through_the_update)  # with no gradient, other compiled code runs
     return Errors(
@@ -115,7 +115,9 @@ def _under_test(policy: Policy) -> Iterator[None]:
         spread = _SHIFT / module.scaling["default"] / up.shape[1] ** 0.5
         up.data += spread * torch.randn(up.shape, generator=generator).to(up.device)
     policy.work = memory.Workload(LEAST_TOKENS, LEAST_TOKENS, len(_PROMPT_TOKENS), _GROUP_SIZE)
-    policy.plan = replace(plan, cache_pages=policy.work.pages(policy.work.rows), rows=policy.work.rows)
+    rows = policy.work.rows
+    policy.plan = replace(plan, cache_pages=policy.work.pages(rows), rows=rows, micro_batch_tokens=_PACK_TOKENS)
+    policy.head.set_temperature(max(policy.temperature, 1))  # a low one magnifies rounding until it hides any fault
     policy.model.eval()  # a starting adapter may have dropout, which our own passes never apply
     try:
         yield
@@ -124,6 +126,7 @@ def _under_test(policy: Policy) -> Iterator[None]:
             up.data.copy_(weights)
         policy.model.zero_grad()
         policy.work, policy.plan = work, plan
+        policy.head.set_temperature(policy.temperature)
 
 
 def _sample(policy: Policy) -> Groups:
@@ -151,7 +154,7 @@ def _through_transformers(policy: Policy, groups: Groups) -> Iterator[tuple[Tens
     for number, row in enumerate(chain.from_iterable(groups)):
         tokens = torch.tensor([*row.prompt, *row.tokens], device=policy.decoder.device)
         logits = policy.model(tokens[None, :-1], use_cache=False, logits_to_keep=len(row.tokens)).logits[0]
-        logprobs = (logits.float() / policy.temperature).log_softmax(1).gather(1, tokens[len(row.prompt) :, None])
+        logprobs = (logits.float() / policy.head.temperature).log_softmax(1).gather(1, tokens[len(row.prompt) :, None])
         yield logprobs[row.sampled, 0], torch.full((sum(row.sampled),), number)
 
 
@@ -161,13 +164,14 @@ def _through_the_update(policy: Policy, groups: Groups) -> Iterator[tuple[Tensor
     return ((policy.logprobs(pack), pack.episode) for pack in policy.micro_batches(trees))
 
 
-def _logprobs(policy: Policy, groups: Groups, scorer: Scorer, scale: LossScale | None = None) -> Tensor:
+def _logprobs(policy: Policy, groups: Groups, scorer: Scorer, scale: float | None = None) -> Tensor:
     """Of the sampled tokens, row by row. With a scale, the gradient of their sum is left on the adapter."""
+    policy.model.zero_grad()
     found, rows = [], []
     with torch.set_grad_enabled(scale is not None):
         for logprobs, row_of_each in scorer(policy, groups):
             if scale:
-                torch.autograd.backward(scale.scaled(logprobs.sum()))
+                torch.autograd.backward(logprobs.sum() * scale)
             found.append(logprobs.detach().cpu())
             rows.append(row_of_each.cpu())
     return torch.cat(found)[torch.cat(rows).argsort(stable=True)]
@@ -175,12 +179,16 @@ def _logprobs(policy: Policy, groups: Groups, scorer: Scorer, scale: LossScale |
 
 def _with_gradient(policy: Policy, groups: Groups, scorer: Scorer) -> tuple[Tensor, Tensor]:
     scale = LossScale(policy.loss_scale.enabled, value=1.0)
-    while True:
-        policy.model.zero_grad()
-        logprobs = _logprobs(policy, groups, scorer, scale)
-        gradient = torch.cat([weight.grad.flatten() for weight in policy.model.parameters() if weight.requires_grad])
-        if not scale.overflowed([gradient]):
-            return logprobs, gradient
+    logprobs = scale.backward(policy.model, partial(_logprobs, policy, groups, scorer))
+    return logprobs, torch.cat([weight.grad.flatten() for weight in policy.model.parameters() if weight.requires_grad])
+
+
+def _require_a_working_gpu(device: torch.device, reason: str) -> None:
+    """After a kernel's bad memory access, every later CUDA call of the process fails."""
+    try:
+        torch.zeros((), device=device).item()
+    except RuntimeError as error:
+        raise RunStopped(f"The fast path {reason}. Start again with --model.policy.compile false.") from error
 
 
 def _root_cause(error: BaseException) -> str:

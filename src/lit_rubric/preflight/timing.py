@@ -33,6 +33,7 @@ class _FreeJudge(Judge):
 def time_step(module: GRPOModule) -> dict[str, str]:
     """The step is the second, since the first captures CUDA graphs. No judge is called, and nothing is saved."""
     device, work = module.trainer.strategy.root_device, module.workload
+    module.trainer.accelerator.setup_device(device)
     policy, loading = _timed(
         device, lambda: Policy(module.policy_config, work, module.temperature, device, module.seed)
     )
@@ -55,7 +56,6 @@ def time_step(module: GRPOModule) -> dict[str, str]:
         torch.cuda.reset_peak_memory_stats(device)
     scored, sampling = _timed(device, lambda: sample(1))
     figures, updating = _timed(device, lambda: update(scored))
-    recomputing = ", with gradient checkpointing" if policy.plan.recompute else ""
     precision = ", ".join(filter(None, (policy.config.quantize, dtype_name(policy.decoder.dtype))))
     facts = {
         "device": _describe(device),
@@ -65,8 +65,7 @@ def time_step(module: GRPOModule) -> dict[str, str]:
         "path": policy.path.name,
         "self-test": str(errors or "not run on a CPU"),
         "mismatch": f"{figures['mismatch']:.3f} nats a token",
-        "plan": f"{policy.plan.full_rows(work)} full rows at once; "
-        f"{policy.plan.micro_batch_tokens:,} tokens in a micro-batch{recomputing}",
+        "plan": f"{policy.plan.full_rows(work)} full rows at once; {policy.plan.micro_batches}",
         "start": f"{loading:.1f} s to load, {testing:.1f} s to compile and test",
         "step": f"{sampling + updating:.2f} s: {sampling:.2f} sampling, {updating:.2f} updating",
     }

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..cache import Context
 from ..decoder import Adapter, Attend, Decoder
-from ..engine import Engine, draw
+from ..engine import Engine, Steps, draw
 from ..head import Head
 from ..memory import Workload
 from .graphs import Graphed, bucket
@@ -34,13 +34,14 @@ class KernelEngine(Engine):
     def _prefilling(self, contexts: Sequence[Context], counts: Sequence[int], slots: Tensor) -> Attend:
         return self._prefill_tiler.attend(slots, *map(self._tensor, self._prefill_tiler.tables(contexts, counts)))
 
-    def _decode(self, contexts: Sequence[Context], tokens: NDArray[Any], *per_draw: NDArray[Any]) -> Tensor:
+    def _decode(self, contexts: Sequence[Context], tokens: NDArray[Any], steps: Steps) -> Tensor:
         prompt_tiles, own_tiles = self._decode_tiler.tables(contexts, [1] * len(contexts))
         rows = bucket(len(contexts))
         last, own = (self._tensor(_padded(array, rows)) for array in (tokens, own_tiles))
         prompts = self._tensor(_padded(prompt_tiles, max(4, triton.next_power_of_2(len(prompt_tiles)))))
+        by_draw = (self._tensor(_padded(array, rows).T) for array in steps)
         draws = []
-        for positions, slots, uniforms in zip(*(self._tensor(_padded(a, rows).T) for a in per_draw), strict=True):
+        for positions, slots, uniforms in zip(*by_draw, strict=True):
             last, drawn = self._step(last, positions, slots, uniforms, prompts, own)
             lengthen(own)
             draws.append(drawn)

@@ -1,6 +1,8 @@
 """Replays a function as a CUDA graph, one for each shape of its inputs."""
 
-from collections.abc import Callable
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -25,6 +27,8 @@ class Graphed:
     def __init__(self, function: Callable[..., tuple[Tensor, ...]]) -> None:
         self._function = function
         self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
+        """Its own, since cuBLAS keeps a workspace per stream, which is freed with any graph captured there."""
         self._captures: dict[tuple[torch.Size, ...], _Capture] = {}
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -40,7 +44,21 @@ class Graphed:
     def _capture(self, inputs: list[Tensor]) -> _Capture:
         self._function(*inputs)  # compiles and tunes, which cannot happen during a capture
         graph = torch.cuda.CUDAGraph()
-        # In the default mode, a CUDA call on any other thread, such as an environment's, would break the capture.
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+        # In the default mode, a copy or a wait on any other thread, such as an environment's, would break the capture.
+        capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+        # A capture that fails does not switch back from its stream by itself.
+        with _no_garbage_collection(), torch.cuda.stream(torch.cuda.current_stream()), capturing:
             outputs = self._function(*inputs)
         return _Capture(graph, inputs, outputs)
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Freeing an earlier run's graphs would break a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
