@@ -161,7 +161,8 @@ def test_a_sampler_that_goes_wrong_in_mid_run_stops_it_saved_and_untrained_on(lo
         with pytest.raises(RunStopped, match="nats a token from the update's"):
             tiny.fit(tmp_path, steps=4, model=model)
     saved = torch.load(model.folder.checkpoint)
-    assert (saved["global_step"], saved["lit_rubric"]["pending"]) == (2, [])
+    assert saved["global_step"] == 2
+    assert [batch["step"] for batch in saved["lit_rubric"]["pending"]] == [2] * lookahead  # sampled while all was well
     assert tiny.fit(tmp_path, steps=4, model=module(), ckpt_path=model.folder.checkpoint).global_step == 4
 
 

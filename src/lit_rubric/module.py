@@ -121,8 +121,9 @@ class GRPOModule(RunModule):
                 self._stop_on(self._mismatch.probe(self.pending[-1]))
 
     def _stop_on(self, fault: str | None) -> None:
+        """A fault in the newest batch."""
         if fault:
-            self._drop_pending()  # or a resumed run would train on them
+            self.pending.pop().grading.cancel()  # or a resumed run would train on it
             raise RunStopped(fault)
 
     def _update(self, kept: tuple[Scored, ...], on_policy: bool) -> None:
@@ -259,8 +260,5 @@ class GRPOModule(RunModule):
 
     def close_run(self) -> None:
         super().close_run()
-        self._drop_pending()
-
-    def _drop_pending(self) -> None:
         while self.pending:
             self.pending.pop().grading.cancel()

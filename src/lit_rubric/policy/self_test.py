@@ -64,7 +64,7 @@ def choose_path(policy: Policy) -> Errors | None:
     fast = fastest(policy.config, policy.decoder.dtype, capability_of(policy.decoder.device))
     if fast == PLAIN and policy.decoder.device.type == "cpu":  # the project's own tests run this very code
         return None
-    log.info("Testing this GPU against transformers.%s", " The first time, compiling takes a minute." * fast.compiled)
+    log.info("%s this GPU against transformers.", "Compiling, and testing" if fast.compiled else "Testing")
     plain = measure(policy)
     if not plain.within(_BEYOND_ROUNDING):
         raise RunStopped(f"On this GPU lit-rubric does not compute what transformers does: {plain}. Please report it.")
