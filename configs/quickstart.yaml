@@ -1,4 +1,4 @@
-# A few minutes on two CPU cores, with no key: a 135M model, two small local judges, and model-written questions.
+# Under ten minutes on two CPU cores, with no key: a 135M model, two small local judges, and model-written questions.
 seed_everything: 0
 model:
   policy: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
