@@ -110,7 +110,7 @@ def test_a_decoding_layer_takes_eight_products(monkeypatch):
     rows = reference.rows([(1,)], 2, 1)
     with Counting():
         reference.sample(policy, rows)
-    in_torch = sum(count for name, count in products.items() if name.rstrip("_").endswith("mm"))
+    in_torch = sum(count for name, count in products.items() if name.endswith(("mm", "mm_", "linear_pointwise")))
     assert (in_torch - 1, products["shift"]) == (4, 4)  # less the head's
 
 
