@@ -84,9 +84,10 @@ class FakeGPU(TorchDispatchMode):
 def running(card):
     gpu = FakeGPU()
     graphs = {"graph": gpu.capture, "CUDAGraph": mock.Mock, "graph_pool_handle": mock.Mock()}
+    streams = {name: mock.MagicMock() for name in ("Stream", "stream", "current_stream")}
     with (
         cards.installed(card),
-        mock.patch.multiple(torch.cuda, **graphs),
+        mock.patch.multiple(torch.cuda, **graphs, **streams),
         mock.patch.object(triton.JITFunction, "run", lambda *given, **named: gpu.launch(*given, **named)),
         mock.patch.multiple(FakeTensor, numpy=_numpy, data_ptr=lambda x: x.storage_offset() * x.itemsize),
         mock.patch.object(torch.autograd, "backward", lambda loss: None),

@@ -71,5 +71,5 @@ def one_pack(policy, rows):
 
 def update(policy, *groups):
     """With a KL penalty, so that the passes without a gradient run too."""
-    with mock.patch.object(policy.loss_scale, "overflowed", return_value=False):
+    with mock.patch.object(policy.loss_scale, "enabled", False):  # it would read the gradient's norm
         accumulate_gradient(policy, Objective(kl=0.1), reference.scored(groups), policy.work.new_tokens)
