@@ -193,9 +193,8 @@ class GRPOModule(RunModule):
     def configure_model(self) -> None:
         trained = self.state_dict()  # of an earlier fit, which a later fit or validate goes on from
         device = self.trainer.strategy.root_device
-        if (
-            trained or device.type == "cuda"
-        ):  # an earlier run's memory must be free before this one measures what is left
+        # An earlier run's memory must be free before this one measures what is left.
+        if trained or device.type == "cuda":
             vars(self).update(policy=None, rollouts=None, _mismatch=None)
             gc.collect()
         self.policy = Policy(self.policy_config, self.workload, self.temperature, device, self.seed)
