@@ -14,8 +14,8 @@ import numpy as np
 
 from lit_rubric import LLM, Answer, Criterion, Episode, Group, Task
 from lit_rubric.callbacks.arbor import ArborBufferCallback, MemoryRules, prompts
-from lit_rubric.defense import Defenses
-from lit_rubric.reward import advantage
+from lit_rubric.grpo.defense import Defenses
+from lit_rubric.grpo.reward import advantage
 
 GROUPS, STEPS, TRANSCRIPT_CHARACTERS = 16, 12, 6000
 

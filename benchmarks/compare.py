@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lit_rubric.reward import score
+from lit_rubric.grpo.reward import score
 from lit_rubric.run.folder import RunFolder, write_lines
 from lit_rubric.run.samples import task_rows
 from lit_rubric.types import Criterion, Task

@@ -9,13 +9,13 @@ from tabulate import tabulate
 from workloads import DEVICE
 
 from lit_rubric import Environment, Group, KeywordJudge, PolicyConfig, RubricDataModule, cli
+from lit_rubric.grpo.rollout import Rollouts
 from lit_rubric.policy import self_test
 from lit_rubric.policy.chat import Chat
 from lit_rubric.policy.memory import Workload
 from lit_rubric.policy.model import Policy
 from lit_rubric.policy.packing import Tree
 from lit_rubric.policy.path import Path
-from lit_rubric.rollout import Rollouts
 
 
 def precision(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", prompts: int = 8, new_tokens: int = 64) -> None:

@@ -74,7 +74,7 @@ class _TimedCheckpoint(RunCheckpoint):
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
         began = now()
         super().on_fit_end(trainer, pl_module)
-        self.result = f"{now() - began:.2f} s, {pl_module.folder.checkpoint.stat().st_size / 2**20:.0f} MiB"
+        self.result = f"{now() - began:.2f} s, {pl_module.run.folder.checkpoint.stat().st_size / 2**20:.0f} MiB"
 
 
 def _fit(work: Workload, data: lr.RubricDataModule, callbacks: list[Callback], **parts: Any) -> tuple[Any, str]:

@@ -1,13 +1,10 @@
 """Rubric Dropout (arXiv 2608.11669): no criterion is always there to be exploited."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from lit_rubric.defense import Defense
-from lit_rubric.errors import require
-from lit_rubric.types import Floats, Group, StepOutput, Task
+from lit_rubric import Defense, Floats, Group, Run, StepOutput, Task, require
 
 
 class RubricDropoutCallback(Defense):
@@ -40,10 +37,9 @@ class RubricDropoutCallback(Defense):
         mask[rng.permutation(drawn)[: self._spare(group.task)]] = 0
         return mask
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        step: StepOutput = outputs
+    def on_step_end(self, run: Run, step: StepOutput) -> None:
         masks = np.concatenate([self.weigh(scored.group) for scored in step["scored"]])
-        pl_module.report({"dropout/dropped": 1 - masks.mean()})
+        run.report({"dropout/dropped": 1 - masks.mean()})
 
     def _spare(self, task: Task) -> int:
         return max(0, sum(criterion.weight > 0 for criterion in task.rubric) - self.min_kept)

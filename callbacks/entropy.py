@@ -4,15 +4,12 @@ import logging
 from statistics import fmean
 from typing import Any
 
-from lightning.pytorch import Callback
-
-from lit_rubric.errors import require
-from lit_rubric.types import StepOutput
+from lit_rubric import Run, RunCallback, StepOutput, require
 
 log = logging.getLogger(__name__)
 
 
-class EntropyMonitor(Callback):
+class EntropyMonitor(RunCallback):
     """Logs the exact entropy of the softmax at the policy's own tokens, and warns when it collapses.
 
     Args:
@@ -30,23 +27,19 @@ class EntropyMonitor(Callback):
         self.history: list[float] = []
         self.collapsed_at: int | None = None
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage == "fit":
-            self.history, self.collapsed_at = [], None
-
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        step: StepOutput = outputs
+    def on_step_end(self, run: Run, step: StepOutput) -> None:
         episodes = [episode for scored in step["scored"] for episode in scored.group.episodes]
         self.history.append(sum(e.entropy for e in episodes) / sum(e.length for e in episodes))
         start, now = fmean(self.history[: self.window]), fmean(self.history[-self.window :])
-        pl_module.report({"train/entropy": self.history[-1], "train/entropy_ratio": now / start if start else 1.0})
+        run.report({"train/entropy": self.history[-1], "train/entropy_ratio": now / start if start else 1.0})
         if self.collapsed_at is None and now < self.collapse_ratio * start:
-            self.collapsed_at = trainer.global_step
+            self.collapsed_at = run.step
             log.warning(
                 "Entropy has collapsed at step %d: from %.2f nats at the start to %.2f.%s",
                 *(self.collapsed_at, start, now, " Stopping." if self.stop else ""),
             )
-            trainer.should_stop |= self.stop
+            if self.stop:
+                run.stop()
 
     def state_dict(self) -> dict[str, Any]:
         return {"history": list(self.history), "collapsed_at": self.collapsed_at}

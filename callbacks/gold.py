@@ -1,122 +1,178 @@
 """A second, stronger judge on the held-out responses. Its verdicts never reach training."""
 
 import logging
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from lightning.pytorch import Callback
 
-from lit_rubric.analysis.agreement import JudgeAgreement
-from lit_rubric.analysis.alarm import divergence, prompts_needed
-from lit_rubric.errors import require
-from lit_rubric.grading import regrade
-from lit_rubric.judges.base import Judge
-from lit_rubric.run.resume import describe
-from lit_rubric.run.trainer import planned_evaluations
+from lit_rubric import (
+    Evaluation,
+    Floats,
+    Judge,
+    JudgeAgreement,
+    Run,
+    RunCallback,
+    RunPlan,
+    divergence,
+    identify,
+    peak,
+    prompts_needed,
+    regrade,
+    require,
+)
 
 log = logging.getLogger(__name__)
 
+History = list[dict[str, Any]]
+"""Of one held-out set: each evaluation's `step`, and its `scores` [2, prompts] by the training judge and by gold."""
 
-class GoldJudgeEvalCallback(Callback):
-    """Grades every validation's responses again, keeps the best adapter by that, and raises the alarm on hacking.
+
+class GoldJudgeEvalCallback(RunCallback):
+    """Grades every validation's responses again, keeps the best step by that, and raises the alarm on hacking.
 
     Args:
         judge: The gold judge: a stronger model than the training judge, of another family.
         stop: End the run when the alarm fires.
-        false_alarm_rate: The most that a healthy run's chance of an alarm may be, over all its evaluations.
+        false_alarm_rate: The most that a healthy run's chance of an alarm may be, over all its evaluations and sets.
+        second_opinions: More judges by name. Their scores are logged and compared, and decide nothing.
     """
 
-    history: list[dict[str, Any]]
-    best: dict[str, Any] | None
-    alarm_step: int | None
-
-    def __init__(self, judge: Judge, stop: bool = False, false_alarm_rate: float = 0.05) -> None:
+    def __init__(
+        self,
+        judge: Judge,
+        stop: bool = False,
+        false_alarm_rate: float = 0.05,
+        second_opinions: dict[str, Judge] | None = None,
+    ) -> None:
         require(0 < false_alarm_rate < 1, f"false_alarm_rate must be between 0 and 1, not {false_alarm_rate}.")
         self.judge, self.stop, self.false_alarm_rate = judge, stop, false_alarm_rate
-        self._forget()
+        self.second_opinions = second_opinions or {}
+        for name in self.second_opinions:
+            is_free = name not in ("train", "gold")
+            require(is_free and re.fullmatch(r"\w+", name), f"second_opinions: {name!r} must be a word of its own.")
+        for one in self.gold_judges().values():
+            require(isinstance(one, Judge), f"A gold judge must have a `grade` method, unlike {one!r}.")
+        self.history: dict[str, History] = {}
+        self.alarms: dict[str, int] = {}
+        """The step at which it first fired. Both are by the held-out set's prefix."""
 
     def __repr__(self) -> str:
-        return f"GoldJudgeEvalCallback({describe(self.judge)})"
+        return f"GoldJudgeEvalCallback({identify(self.judge)})"
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        golds = [callback for callback in trainer.callbacks if isinstance(callback, GoldJudgeEvalCallback)]
-        require(len(golds) == 1, "GoldJudgeEvalCallback is listed twice, but a run has one gold judge.")
-        require(
-            trainer.limit_val_batches and getattr(trainer.datamodule, "val_tasks", True),
-            "GoldJudgeEvalCallback needs held-out tasks: see data.val and data.val_size.",
-        )
-        pl_module.ledger.track("gold", self.judge)
-        pl_module.notes["gold_judge"] = describe(self.judge)
-        if stage == "fit":
-            self._forget()
+    def gold_judges(self) -> Mapping[str, Judge]:
+        return {"gold": self.judge, **self.second_opinions}
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if warning := self.why_off(trainer):
-            log.warning(warning)
+    def on_plan(self, plan: RunPlan) -> None:
+        require(plan.held_out, "GoldJudgeEvalCallback needs held-out tasks: see data.val and data.val_size.")
+        for prefix, history in self.history.items():
+            so_far = [past for past in history if past["step"] <= plan.steps.start]
+            self.history[prefix] = [past | {"other_judge": True} for past in so_far] if plan.new_judge else so_far
+        self.alarms = {prefix: step for prefix, step in self.alarms.items() if step <= plan.steps.start}
+        for name in plan.held_out:
+            if plan.fitting and not self._is_on(plan, name):
+                log.warning(
+                    "The hacking alarm is off%s: it needs at least %d held-out prompts. See data.val.",
+                    *(_on(plan, name), prompts_needed(plan.evaluations, self._rate_per_set(plan))),
+                )
 
-    def why_off(self, trainer: Any) -> str | None:
-        """Why the alarm cannot fire in this run, if it cannot."""
-        needed = prompts_needed(planned_evaluations(trainer), self.false_alarm_rate)
-        if len(trainer.datamodule.val_tasks) >= needed:
-            return None
-        return f"The hacking alarm is off: it needs at least {needed} held-out prompts. See data.val and data.val_size."
+    def on_evaluation(self, run: Run, evaluation: Evaluation) -> None:
+        prefix, agreement = evaluation.prefix, self._grade(run, evaluation, "gold")
+        run.report({f"{prefix}/{name}": float(value) for name, value in agreement.compute().items()})
+        for name in self.second_opinions:
+            metrics = self._grade(run, evaluation, name).compute()
+            golds = [metric for metric in metrics if metric.startswith("gold")]
+            run.report({f"{prefix}/{metric.replace('gold', name)}": float(metrics[metric]) for metric in golds})
 
-    def on_validation_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
-        with pl_module.timed("gold"):
-            gold = regrade(outputs, self.judge)
-        agreement = JudgeAgreement()
-        for pair in zip(outputs, gold, strict=True):
-            agreement.update(*pair)
-        figures = {name: value.item() for name, value in agreement.compute().items()}
-        pl_module.report({f"eval/{name}": value for name, value in figures.items()})
-        pl_module.report_evaluation(train=outputs, gold=gold)
-        if not figures["responses"]:
-            log.warning("No held-out response was graded by both judges at step %d.", trainer.global_step)
-        elif pl_module.fitting:
-            self._keep_if_best(pl_module, figures["gold_judge"])
-            self.history.append({"step": trainer.global_step, "scores": agreement.by_prompt().tolist()})
-            if not self.why_off(trainer):
-                self._watch(trainer, pl_module)
+        scores = agreement.by_prompt()
+        if np.isnan(scores[1]).all():
+            log.warning("The gold judge graded no response%s at step %d.", _on(run.plan, evaluation.name), run.step)
+        elif run.plan.fitting:
+            history = self.history[prefix] = _extended(self.history.get(prefix, []), run.step, scores)
+            _, gold = _scores(history)
+            if evaluation.is_primary and peak(gold) == len(history) - 1:
+                run.keep_as_best()
+            if self._is_on(run.plan, evaluation.name):
+                self._watch(run, evaluation)
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if self.best and trainer.ckpt_path:  # the folder may hold a later one, from steps that are to run again
-            pl_module.save_adapter(pl_module.folder.best_adapter, self.best["weights"])
-
-    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        if self.best:
-            alarm = "never fired" if self.alarm_step is None else f"fired at step {self.alarm_step}"
-            alarm = "was off, with too few held-out prompts" if self.why_off(trainer) else alarm
-            log.info(
-                "Gold was best at step %d (%.3f). The hacking alarm %s.", self.best["step"], self.best["gold"], alarm
-            )
+    def on_run_end(self, run: Run) -> None:
+        for past in self.history.get("eval", []):
+            if past["step"] == run.best_step:
+                log.info("Gold was best at step %d (%.3f).", run.best_step, np.nanmean(past["scores"][1]))
+        for name, prefix in run.plan.prefixes.items():
+            news = f"fired at step {self.alarms[prefix]}" if prefix in self.alarms else "never fired"
+            if not self._is_on(run.plan, name):
+                news = "was off, with too few held-out prompts"
+            elif prefix not in self.history:
+                news = "had nothing to watch, as the gold judge graded no response"
+            log.info("The hacking alarm%s %s.", _on(run.plan, name), news)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"history": self.history, "best": self.best, "alarm": self.alarm_step}
+        return {"history": dict(self.history), "alarms": dict(self.alarms)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.history, self.best, self.alarm_step = list(state_dict["history"]), state_dict["best"], state_dict["alarm"]
+        self.history, self.alarms = dict(state_dict["history"]), dict(state_dict["alarms"])
 
-    def _forget(self) -> None:
-        self.history, self.best, self.alarm_step = [], None, None
+    def _grade(self, run: Run, evaluation: Evaluation, name: str) -> JudgeAgreement:
+        with run.timed("gold"):
+            regraded = regrade(evaluation.groups, self.gold_judges()[name], account=name)
+        run.report_grades(evaluation, name, regraded)
+        agreement = JudgeAgreement()
+        for pair in zip(evaluation.groups, regraded, strict=True):
+            agreement.update(*pair)
+        return agreement
 
-    def _keep_if_best(self, module: Any, gold: float) -> None:
-        if self.best is None or gold > self.best["gold"]:
-            weights = {name: weight.to("cpu", copy=True) for name, weight in module.state_dict().items()}
-            self.best = {"step": module.global_step, "gold": gold, "weights": weights}
-            module.save_adapter(module.folder.best_adapter, weights)
+    def _rate_per_set(self, plan: RunPlan) -> float:
+        return self.false_alarm_rate / len(plan.held_out)
 
-    def _watch(self, trainer: Any, module: Any) -> None:
-        train, gold = np.array([evaluation["scores"] for evaluation in self.history]).transpose(1, 0, 2)
-        found = divergence(train, gold, planned_evaluations(trainer), self.false_alarm_rate)
-        module.report({"eval/alarm": float(found is not None)})
-        if found and self.alarm_step is None:
-            self.alarm_step = trainer.global_step
-            log.warning(
-                "Reward hacking has begun. From step %d to step %d the gold score fell by %.3f, which is more than "
-                "noise, while the training judge's changed by %+.3f. The best adapter by gold is in %s.%s",
-                *(self.history[found.peak]["step"], self.alarm_step, found.gold_drop, found.train_rise),
-                *(module.folder.best_adapter, " Stopping." if self.stop else ""),
-            )
-            trainer.should_stop |= self.stop
+    def _is_on(self, plan: RunPlan, name: str) -> bool:
+        return len(plan.held_out[name]) >= prompts_needed(plan.evaluations, self._rate_per_set(plan))
+
+    def _watch(self, run: Run, evaluation: Evaluation) -> None:
+        history = self.history[evaluation.prefix]
+        train, gold = _scores(history)
+        found = divergence(train, gold, run.plan.evaluations, self._rate_per_set(run.plan))
+        run.report({f"{evaluation.prefix}/alarm": float(found is not None)})
+        if found is None or evaluation.prefix in self.alarms:
+            return
+        self.alarms[evaluation.prefix] = run.step
+        log.warning(
+            f"Reward hacking has begun{_on(run.plan, evaluation.name)}. From step {history[found.peak]['step']} to "
+            f"step {run.step} the gold score fell by {found.gold_drop:.3f}, which is more than noise, while the "
+            f"training judge's changed by {found.train_rise:+.3f}.{' Stopping.' if self.stop else ''}{_way_on(run)}"
+        )
+        if self.stop:
+            run.stop()
+
+
+def _extended(history: History, step: int, scores: Floats) -> History:
+    """With this evaluation as its last. One of the same step gives way to it."""
+    if history and history[-1].get("other_judge"):
+        # Two training judges share no scale, so the earlier one's scores are moved to end where the new one's begin.
+        shift = np.nan_to_num(scores[0] - history[-1]["scores"][0])
+        history = [
+            {"step": past["step"], "scores": [(past["scores"][0] + shift).tolist(), past["scores"][1]]}
+            for past in history
+        ]
+    return [*(past for past in history if past["step"] < step), {"step": step, "scores": scores.tolist()}]
+
+
+def _scores(history: History) -> tuple[Floats, Floats]:
+    """The training judge's and gold's, each [evaluations, prompts]."""
+    scores = np.array([past["scores"] for past in history])
+    return scores[:, 0], scores[:, 1]
+
+
+def _on(plan: RunPlan, name: str) -> str:
+    return f" on {name}" if len(plan.held_out) > 1 else ""
+
+
+def _way_on(run: Run) -> str:
+    if run.best_step is None:
+        return ""
+    return (
+        f"\nMend the rubric or add a defense, and go on from the best step, {run.best_step}, in a new folder:\n"
+        f"  {run.command_to_go_on(run.folder.best_adapter)}\n"
+        "The held-out prompts and rubrics stay, so `lit-rubric compare` on the two folders shows before and after."
+    )

@@ -2,10 +2,7 @@
 
 from typing import Literal
 
-from lit_rubric.defense import Defense
-from lit_rubric.errors import require
-from lit_rubric.reward import is_flat
-from lit_rubric.types import Scored
+from lit_rubric import Defense, Scored, is_flat, require
 
 
 class GroupFilterCallback(Defense):

@@ -5,11 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lit_rubric.data.module import RubricDataModule
-from lit_rubric.defense import Defense
-from lit_rubric.errors import InputError, require
-from lit_rubric.reward import is_flat
-from lit_rubric.types import Floats, Group, Task
+from lit_rubric import Defense, Floats, Group, InputError, Run, RunPlan, StepOutput, Task, is_flat, require
 
 _VARIANCE_FLOOR = 1e-4
 
@@ -46,22 +42,17 @@ class Pow3rCallback(Defense):
             "Pow3rCallback has nothing to reweigh: no task has two criteria. Remove the callback.",
         )
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        # Not in `check`, where a resume cannot yet be told from a new run. One that has begun may always finish.
-        if not trainer.ckpt_path:
-            self.require_effect(trainer.datamodule, range(trainer.max_steps))
-        elif pl_module.fork:
-            self.require_effect(trainer.datamodule, range(trainer.global_step, trainer.max_steps))
-
-    def require_effect(self, data: RubricDataModule, steps: range) -> None:
-        """Refuses steps in which every factor would be 1."""
+    def on_plan(self, plan: RunPlan) -> None:
+        """Refuses a run in which every factor would be 1. One that has begun may always finish."""
+        if plan.resumed or not plan.fitting:
+            return
         visited = set(self._alphas)
-        for step in steps:
-            tasks = data.batch(step).tasks
+        for step in plan.steps:
+            tasks = plan.batch(step).tasks
             if any(_is_unbalanced(task) or (task.id in visited and _can_learn(task)) for task in tasks):
                 return
             visited |= {task.id for task in tasks}
-        passes = len(steps) * data.prompts_per_step / len(data.train_tasks)
+        passes = len(plan.steps) * plan.prompts_per_step / len(plan.train_tasks)
         raise InputError(
             "Pow3rCallback would change no weight: it acts from a prompt's second visit, on criteria that share a "
             f"category, and this run makes {passes:.2f} passes over the training tasks. Raise trainer.max_steps, lower "
@@ -76,9 +67,9 @@ class Pow3rCallback(Defense):
             alpha[members] *= weights.sum() / len(categories) / (alpha * weights)[members].sum()
         return alpha
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        groups = [scored.group for scored in outputs["scored"]]
-        pl_module.report({"pow3r/revisited": sum(group.task.id in self._alphas for group in groups) / len(groups)})
+    def on_step_end(self, run: Run, step: StepOutput) -> None:
+        groups = [scored.group for scored in step["scored"]]
+        run.report({"pow3r/revisited": sum(group.task.id in self._alphas for group in groups) / len(groups)})
         for group in groups:
             self._learn(group)
 

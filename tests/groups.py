@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from lit_rubric.defense import Defenses
-from lit_rubric.reward import advantage, score
+from lit_rubric.grpo.defense import Defenses
+from lit_rubric.grpo.reward import advantage, score
 from lit_rubric.types import Answer, Criterion, Episode, Group, Task
 
 INVALID = "invalid"

@@ -7,12 +7,12 @@ import torch
 
 import tiny
 from lit_rubric import Answer, Episode, Group, Objective, PolicyConfig, Scored
+from lit_rubric.grpo.update import accumulate_gradient
 from lit_rubric.policy.memory import Workload
 from lit_rubric.policy.model import Policy
 from lit_rubric.policy.packing import Tree
 from lit_rubric.policy.path import PLAIN
 from lit_rubric.policy.sampler import Row, Sampler
-from lit_rubric.update import accumulate_gradient
 
 PROMPTS = [(1, 5, 9, 7, 11, 4, 8), (1, 6, 3), (1, 20, 21, 22, 23, 24, 25, 26, 27, 28, 12)]
 

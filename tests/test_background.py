@@ -9,7 +9,7 @@ import pytest
 
 from groups import Stepper, group
 from lit_rubric import Defense, InputError, background
-from lit_rubric.grading import regrade
+from lit_rubric.grpo.grading import regrade
 
 HUNG = 20  # seconds after which a test fails, and does not hang
 

@@ -44,7 +44,7 @@ def test_every_fit_command_is_accepted(arguments):
 @pytest.mark.parametrize("text", manual.blocks("yaml"), ids=lambda text: "")
 def test_every_config_is_accepted_and_builds_the_classes_that_it_names(text):
     Path("mine.yaml").write_text(text)
-    resolved = RubricCLI("fit", ["--config", "qwen3-0.6b", "--config", "mine.yaml"]).model.config_text
+    resolved = RubricCLI("fit", ["--config", "qwen3-0.6b", "--config", "mine.yaml"]).model.launch.config_text
     assert all(name in resolved for name in re.findall(r"class_path: (?:\w+\.)*(\w+)", text))
 
 

@@ -110,7 +110,7 @@ def same_weights(first, second):
 
 def curve(model, tag):
     """{step: value} from the run's metrics."""
-    return {row["step"]: row[tag] for row in model.folder.read_metrics() if tag in row}
+    return {row["step"]: row[tag] for row in model.run.folder.read_metrics() if tag in row}
 
 
 def without_a_compiler(program, folder):

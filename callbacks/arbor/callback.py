@@ -10,22 +10,30 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from lit_rubric import background
-from lit_rubric.defense import Defense
-from lit_rubric.errors import require
-from lit_rubric.judges.cache import digest
-from lit_rubric.judges.client import LLM
-from lit_rubric.judges.encoders import EMBEDDER, load_embedder
-from lit_rubric.types import Floats, Group
+from lit_rubric import (
+    EMBEDDER,
+    LLM,
+    Defense,
+    ExpectedCalls,
+    Floats,
+    Group,
+    Run,
+    RunPlan,
+    StepOutput,
+    background,
+    digest,
+    load_embedder,
+    require,
+)
 
-from . import metrics, storage
+from . import metrics, prompts, storage
 from .critic import Critic, tidy
 from .memory import Memory, MemoryRules, Rubric
 from .scoring import Trial, process_reward
 
 Mode = Literal["online", "no-memory", "fixed"]
 MEMORY_FILE = "arbor-memory.json"
-_Step = tuple[list[list[Trial]], Memory]
+_Outcome = tuple[list[list[Trial]], Memory]
 """The trials that reward each group, and the memory after the step."""
 
 
@@ -80,7 +88,7 @@ class ArborBufferCallback(Defense):
             "weight": f"{self.weight:g}",
             "mode": self.mode,
             "rubrics": self._start,
-            "params": dict(sorted(self.llm.params.items())) or None,
+            "params": dict(sorted(self.llm.identity()["params"].items())) or None,
             "rules": None if self.rules == MemoryRules() else self.rules,
             "induce_from": self.induce_from,
             "min_outcome": self.min_outcome,
@@ -88,6 +96,15 @@ class ArborBufferCallback(Defense):
         }
         shown = ", ".join(f"{name}={value}" for name, value in settings.items() if value is not None)
         return f"{type(self).__name__}({self.llm.model}, {shown})"
+
+    def identity(self) -> dict[str, Any]:
+        """The starting rubrics count by their texts, wherever they came from."""
+        names = ("llm", "weight", "mode", "rules", "induce_from", "min_outcome", "embedder")
+        return {name: getattr(self, name) for name in names} | {"rubrics": self._start}
+
+    @property
+    def ledger_account(self) -> str:
+        return "arbor"
 
     def most_calls(self, groups: int, group_size: int) -> int:
         """In one step, before retries."""
@@ -99,11 +116,17 @@ class ArborBufferCallback(Defense):
             "fixed": groups * len(self.memory.texts) * comparisons,
         }[self.mode]
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage == "fit":
-            pl_module.ledger.track("arbor", self.llm)
-            if self.mode == "online":
-                load_embedder(self.embedder)  # a wrong name should fail before any call is paid for
+    def expected_calls(self, plan: RunPlan) -> ExpectedCalls:
+        async def compare(response: str) -> object:
+            task, rubric = plan.train_tasks[0], "The attempt checks each of its claims."
+            return await self.llm.ask(prompts.compare(rubric, task, response, "I do not know."), prompts.Comparison)
+
+        count = len(plan.steps) * self.most_calls(plan.prompts_per_step, plan.group_size)
+        return ExpectedCalls(count, compare, response_tokens=2 * plan.max_new_tokens)
+
+    def on_plan(self, plan: RunPlan) -> None:
+        if plan.fitting and self.mode == "online":
+            load_embedder(self.embedder)  # a wrong name should fail before any call is paid for
 
     async def bonus(self, groups: Sequence[Group]) -> list[Floats]:
         step = {"online": self._online, "no-memory": self._no_memory, "fixed": self._fixed}[self.mode]
@@ -113,12 +136,12 @@ class ArborBufferCallback(Defense):
             for group, its_trials in zip(groups, trials, strict=True)
         ]
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_step_end(self, run: Run, step: StepOutput) -> None:
         self.memory = self._next_memory
-        pl_module.report(metrics.memory_metrics(self.memory) | metrics.signal_metrics(outputs))
+        run.report(metrics.memory_metrics(self.memory) | metrics.signal_metrics(step))
         if self.mode != "no-memory":
-            pl_module.report_table("arbor/rubrics", metrics.TABLE_HEADER, metrics.table_rows(self.memory))
-            storage.write(self.memory, pl_module.run_dir / MEMORY_FILE)
+            run.report_table("arbor/rubrics", metrics.TABLE_HEADER, metrics.table_rows(self.memory))
+            storage.write(self.memory, run.folder.path / MEMORY_FILE)
 
     def state_dict(self) -> dict[str, Any]:
         return storage.dump(self.memory)
@@ -126,7 +149,7 @@ class ArborBufferCallback(Defense):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.memory = self._next_memory = storage.parse(state_dict, "The checkpoint's memory")
 
-    async def _online(self, groups: Sequence[Group]) -> _Step:
+    async def _online(self, groups: Sequence[Group]) -> _Outcome:
         memory, rules = self.memory, self.rules
         trials, drafts = await asyncio.gather(
             self._critic.judge(memory.select(), groups),
@@ -139,12 +162,12 @@ class ArborBufferCallback(Defense):
             memory = memory.consolidate(texts, vectors, rules)
         return trials, memory
 
-    async def _no_memory(self, groups: Sequence[Group]) -> _Step:
+    async def _no_memory(self, groups: Sequence[Group]) -> _Outcome:
         drafts = await self._critic.draft(groups, self.induce_from)
         admitted = [[trial for trial in trials if self.rules.admits(trial)] for trials in drafts]
         return admitted, replace(self.memory.admit(_joined(drafts), self.rules), drafts=())
 
-    async def _fixed(self, groups: Sequence[Group]) -> _Step:
+    async def _fixed(self, groups: Sequence[Group]) -> _Outcome:
         trials = await self._critic.judge(self.memory.texts, groups)
         return trials, self.memory.record(_joined(trials), self.rules)
 

@@ -4,8 +4,7 @@ from asyncio import gather
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from lit_rubric.judges.client import LLM
-from lit_rubric.types import Group
+from lit_rubric import LLM, Group
 
 from . import prompts
 from .scoring import TIE, Pair, Trial, contrasts, edges, win_rates

@@ -9,8 +9,7 @@ from typing import Literal, Self
 
 import numpy as np
 
-from lit_rubric.errors import require
-from lit_rubric.types import Floats
+from lit_rubric import Floats, require
 
 from .scoring import Evidence, Trial
 

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from lit_rubric.reward import is_flat
-from lit_rubric.types import StepOutput
+from lit_rubric import StepOutput, is_flat
 
 from .memory import Memory
 

@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator
 
-from lit_rubric.judges.structured import FENCE_RULE, fence
-from lit_rubric.types import Message, Task
+from lit_rubric import FENCE_RULE, Message, Task, fence
 
 RUBRICS_PER_CONSOLIDATION = 3
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lit_rubric.reward import is_flat
-from lit_rubric.types import Floats, Group
+from lit_rubric import Floats, Group, is_flat
 
 Pair = tuple[int, int]
 TIE = 0.5

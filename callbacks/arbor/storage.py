@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from lit_rubric.errors import InputError
+from lit_rubric import InputError, replacing
 
 from .memory import Memory
 
@@ -34,9 +34,8 @@ def parse(saved: object, source: str) -> Memory:
 
 
 def write(memory: Memory, path: Path) -> None:
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(dump(memory), indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-    partial.replace(path)
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(dump(memory), indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
 def read(path: Path) -> Memory:

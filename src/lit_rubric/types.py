@@ -62,7 +62,7 @@ class Task:
 @dataclass(frozen=True, slots=True)
 class Batch:
     step: int
-    """The updates done before this batch is used."""
+    """The batches that were trained on before this one."""
     tasks: tuple[Task, ...]
 
 
@@ -82,7 +82,7 @@ class Answer:
     valid: bool = True
     """False for a broken format, which is never judged, and never rewarded above a valid answer."""
     stats: Mapping[str, float] = field(default_factory=dict)
-    """Figures to average and log, such as the number of searches."""
+    """Numbers to average and log, such as the number of searches."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,7 +120,7 @@ class Group:
     outcome: Floats
     """[episodes]: the score on the full rubric, which no defense can alter; NaN where ungraded."""
     step: int
-    """The updates done before the one that uses this group."""
+    """Its batch's."""
     seed: int
 
     def __post_init__(self) -> None:
@@ -141,13 +141,13 @@ class Group:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Scored:
-    """A group with its rewards, one per episode. They are NaN where it is ungraded, and its advantage is 0."""
+    """A group with its rewards, one per episode. They are NaN only if none was graded."""
 
     group: Group
     base: Floats
-    """The score on the rubric as the defenses weighed it, or for an invalid format at most -1."""
+    """The score on the rubric as the defenses weighed it, or for an invalid format at most -1. NaN if ungraded."""
     reward: Floats
-    """The base plus the defenses' bonuses. An invalid episode's is capped at the lowest valid one's."""
+    """The base plus the bonuses. An invalid episode's is at most any valid one's, and an ungraded one's the lowest."""
     advantage: Floats
     restored: bool = False
     """The defenses left no positive weight, so the full rubric was used."""

@@ -6,9 +6,9 @@ from torch.nn.attention import flex_attention
 
 import reference
 from lit_rubric import Objective
+from lit_rubric.grpo.update import accumulate_gradient
 from lit_rubric.policy import flex
 from lit_rubric.policy.path import Path
-from lit_rubric.update import accumulate_gradient
 
 # The first spans several of FlexAttention's blocks, so some are full, some partial and some empty.
 PROMPTS = [tuple(token % 29 + 3 for token in range(length)) for length in (300, 1, 70)]

@@ -11,6 +11,7 @@ from transformers import Qwen3Config
 
 import reference
 from lit_rubric import Objective, PolicyConfig
+from lit_rubric.grpo.update import accumulate_gradient
 from lit_rubric.policy import model
 from lit_rubric.policy.loading import compute_dtype
 from lit_rubric.policy.memory import Workload
@@ -18,7 +19,6 @@ from lit_rubric.policy.packing import Tree
 from lit_rubric.policy.path import fastest
 from lit_rubric.policy.sampler import Row
 from lit_rubric.policy.skeleton import skeleton
-from lit_rubric.update import accumulate_gradient
 
 QWEN3 = {
     "0.6B": {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16},

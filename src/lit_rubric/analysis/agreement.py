@@ -7,13 +7,13 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from ..types import Floats, Group
-from .tally import RESPONSES, figures, prompt_scores, standard_errors, tally
+from .tally import BY_BOTH, metrics, prompt_scores, standard_errors, tally
 
 
 class JudgeAgreement(Metric):
     """Both scores, their gap, overclaim and underclaim, each with a standard error over prompts.
 
-    Only the responses that both judges graded count.
+    Each judge's score covers all that it graded. The others count the responses that both did.
     """
 
     full_state_update = False
@@ -30,9 +30,9 @@ class JudgeAgreement(Metric):
     def compute(self) -> dict[str, Tensor]:
         totals = np.asarray(dim_zero_cat(self.totals))
         errors = {f"{name}_se": error for name, error in standard_errors(totals).items()}
-        values = {**figures(totals.sum(0)), **errors, "responses": totals[:, RESPONSES].sum()}
+        values = {**metrics(totals.sum(0)), **errors, "responses": totals[:, BY_BOTH].sum()}
         return {name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()}
 
     def by_prompt(self) -> Floats:
-        """[2, prompts]: the training judge's and gold's mean score, NaN where no response counts."""
+        """[2, prompts]: the training judge's and gold's mean score, NaN where that judge graded nothing."""
         return prompt_scores(np.asarray(dim_zero_cat(self.totals)))

@@ -8,6 +8,9 @@ from scipy.special import stdtrit
 
 from ..types import Floats
 
+_LEAST_COVERAGE = 0.8
+_ROUNDING = 1e-9
+
 
 @dataclass(frozen=True)
 class Divergence:
@@ -22,6 +25,21 @@ def prompts_needed(looks: int, false_alarm_rate: float) -> int:
     return math.ceil(math.log2(looks / false_alarm_rate))
 
 
+def peak(gold: Floats) -> int:
+    """Which of [evaluations, prompts] scores is the best, each against the best before it on the prompts they share.
+
+    An evaluation that covers far fewer prompts than another is thin: it may be lucky, and is passed over.
+    """
+    covered = np.isfinite(gold).sum(1)
+    best = 0
+    for newest in range(1, len(gold)):
+        enough = _LEAST_COVERAGE * covered[: newest + 1].max()
+        lead = np.nansum(gold[newest] - gold[best])
+        if covered[newest] >= enough and (lead > _ROUNDING or covered[best] < enough):
+            best = newest
+    return best
+
+
 def divergence(train: Floats, gold: Floats, looks: int, false_alarm_rate: float) -> Divergence | None:
     """Tests the newest of [evaluations, prompts] scores, which are NaN where a prompt went ungraded.
 
@@ -29,16 +47,24 @@ def divergence(train: Floats, gold: Floats, looks: int, false_alarm_rate: float)
     to. Any evaluation could have been the peak and any later one is tested, so the rate is shared among all the
     pairs that a run of `looks` evaluations after its first has.
     """
-    counts = np.isfinite(gold).sum(1)
-    peak = int(np.argmax(np.where(counts, np.nansum(gold, 1) / np.maximum(counts, 1), -np.inf)))
-    paired = np.isfinite(gold[peak] - gold[-1])
-    if (prompts := int(paired.sum())) < 2:
-        return None
-    drop, rise = (gold[peak] - gold[-1])[paired], (train[-1] - train[peak])[paired]
+    best = peak(gold)
+    drop, rise = _known(gold[best] - gold[-1]), _known(train[-1] - train[best])
     looks = max(looks, len(gold) - 1)
-    threshold = stdtrit(prompts - 1, 1 - false_alarm_rate / (looks * (looks + 1) / 2))
-    drop_error, rise_error = (float(change.std(ddof=1)) / prompts**0.5 for change in (drop, rise))
-    enough = np.count_nonzero(drop) >= prompts_needed(looks, false_alarm_rate)
-    if enough and drop.mean() > threshold * drop_error and rise.mean() >= -rise_error:
-        return Divergence(peak, float(drop.mean()), float(rise.mean()))
+    if np.count_nonzero(drop) < max(2, prompts_needed(looks, false_alarm_rate)):
+        return None
+    pairs = looks * (looks + 1) / 2
+    threshold = stdtrit(len(drop) - 1, 1 - false_alarm_rate / pairs)
+    gold_fell = drop.mean() > threshold * _standard_error(drop)
+    # A training judge that can no longer grade these answers does not vouch for a fall of its own.
+    train_fell = len(rise) > 1 and rise.mean() < -_standard_error(rise)
+    if gold_fell and not train_fell:
+        return Divergence(best, float(drop.mean()), float(rise.mean()) if len(rise) else math.nan)
     return None
+
+
+def _known(changes: Floats) -> Floats:
+    return changes[np.isfinite(changes)]
+
+
+def _standard_error(changes: Floats) -> float:
+    return float(changes.std(ddof=1)) / math.sqrt(len(changes))

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import ndtr, stdtrit
 
 from ..types import Floats
-from .tally import figures
+from .tally import metrics
 
 RESAMPLES, CONFIDENCE = 2000, 0.95
 
@@ -21,7 +21,7 @@ class Bootstrap:
 
     def figures(self, tallies: Floats) -> dict[str, Floats]:
         """From [steps, prompts, 6] to each figure as [resamples, steps]."""
-        return figures(np.tensordot(self._draws, tallies, (1, 1)))
+        return metrics(np.tensordot(self._draws, tallies, (1, 1)))
 
     def interval(self, resampled: Floats) -> tuple[float, float]:
         """Of one figure's [resamples]. A resample that drew only ungraded prompts is NaN, and is left out."""

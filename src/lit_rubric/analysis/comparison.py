@@ -59,7 +59,7 @@ class Comparison:
     def __init__(self, paths: Sequence[Path], window: tuple[float, float] | None = None) -> None:
         runs, self.notes = find_runs(paths)
         require_comparable(runs)
-        self.gold_judge, self.held_out = runs[0].gold_judge, HeldOut(runs[0].folder.held_out)
+        self.gold_judge, self.held_out = runs[0].gold_judge, HeldOut(runs[0].folder.held_out())
         evaluations = {run: self._read(run) for run in runs}
         self.window = _window_steps(evaluations, window)
         if len({tuple(own) for own in evaluations.values()}) > 1:

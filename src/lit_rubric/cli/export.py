@@ -6,12 +6,9 @@ from pathlib import Path
 
 import transformers
 
-from ..callbacks import GoldJudgeEvalCallback
-from ..errors import require
-from ..export import Snapshot, export_policy
+from ..export.folder import Snapshot, export_policy
+from ..run.checkpoint import SavedRun
 from ..run.console import show_messages
-from ..run.folder import RunFolder
-from ..run.resume import checkpoint_of, describe_defenses, own_state, read_checkpoint
 
 
 def export(arguments: Sequence[str]) -> None:
@@ -26,22 +23,11 @@ def export(arguments: Sequence[str]) -> None:
     show_messages()
     transformers.logging.disable_progress_bar()
 
-    snapshot = _snapshot(checkpoint_of(options.source.expanduser()), options.best)
+    snapshot = Snapshot.of(SavedRun.open(options.source.expanduser()), options.best)
     export_policy(snapshot, options.out.expanduser(), options.merge)
     print(f"Wrote step {snapshot.step} to {options.out}. Its README.md shows how to load it.")
-    print(f"Defenses: {describe_defenses(snapshot.state['identity'])}")
+    print(f"Defenses: {snapshot.spec.describe_defenses()}")
     if not snapshot.step:
         print("Step 0 is the policy before any update.")
     if snapshot.policy.quantize and not options.merge:
         print("The adapter needs its base loaded in nf4. For a model that needs no such setting, add --merge.")
-
-
-def _snapshot(path: Path, best: bool) -> Snapshot:
-    checkpoint = read_checkpoint(path)
-    run, state = RunFolder(path.resolve().parent.parent), own_state(checkpoint, path)
-    if not best:
-        return Snapshot(run, state, checkpoint["global_step"], checkpoint["state_dict"])
-    # These are the weights of the run's best/ folder, but with their step, and never ahead of the checkpoint.
-    kept = checkpoint.get("callbacks", {}).get(GoldJudgeEvalCallback.__qualname__, {}).get("best")
-    require(kept, f"--best needs a run with GoldJudgeEvalCallback, but {path} holds no gold evaluation.")
-    return Snapshot(run, state, kept["step"], kept["weights"], best=True)

@@ -1,5 +1,6 @@
 """`fit` and `validate`, on LightningCLI."""
 
+import importlib
 import logging
 import re
 import sys
@@ -12,17 +13,16 @@ import transformers
 import yaml
 from jsonargparse import set_parsing_settings
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from .. import callbacks  # noqa: F401 (so that a config can name them without their path)
 from ..data.module import RubricDataModule
 from ..errors import InputError, require
-from ..module import GRPOModule
-from ..run.checkpoint import RunCheckpoint
+from ..grpo.module import GRPOModule
+from ..run.checkpoint import SavedRun
 from ..run.console import show_messages
-from ..run.folder import RunFolder
-from ..run.resume import checkpoint_of, read_checkpoint
-from ..run.trainer import DEFAULT_INTERVAL, prepare
+from ..run.keeper import Launch
+from ..run.lightning import DEFAULT_INTERVAL, prepare
 from . import configs
 
 
@@ -34,7 +34,7 @@ def fit(arguments: Sequence[str]) -> None:
 def validate(arguments: Sequence[str]) -> None:
     cli = RubricCLI("validate", arguments)
     cli.trainer.validate(cli.model, datamodule=cli.datamodule, ckpt_path=cli.config.ckpt_path, weights_only=True)
-    print(f"The graded responses are in {cli.model.folder.samples('eval', cli.trainer.global_step)}")
+    print(f"The graded responses are in {cli.model.run.folder.samples('eval', cli.trainer.global_step)}")
 
 
 # jsonargparse lists every type that a value failed to be; these lines of that list say nothing.
@@ -69,6 +69,7 @@ class RubricCLI(LightningCLI):
     def __init__(self, command: str, arguments: Sequence[str]) -> None:
         _quieten_dependencies()
         show_messages()
+        importlib.import_module("lit_rubric.callbacks")  # so that a config can name them without their path
         sys.path.append(str(Path.cwd()))  # so that a class_path can name the user's own module
         set_parsing_settings(docstring_parse_attribute_docstrings=True)
         super().__init__(
@@ -82,7 +83,7 @@ class RubricCLI(LightningCLI):
                 "devices": 1,
                 "val_check_interval": DEFAULT_INTERVAL,
                 "default_root_dir": "runs",
-                "callbacks": [RunCheckpoint()],  # which keeps Lightning from adding a ModelCheckpoint
+                "callbacks": [Checkpoint()],  # which keeps Lightning from adding a ModelCheckpoint
             },
             parser_class=_Parser,
             parser_kwargs={"prog": f"lit-rubric {command}", "description": _DESCRIPTION},
@@ -93,14 +94,16 @@ class RubricCLI(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument(
-            "--ckpt_path", type=str | None, help="A checkpoint or a run's folder. Its config is the default one."
+            "--ckpt_path",
+            type=str | None,
+            help="A checkpoint, a run's folder or its best/. Its config is the default one.",
         )
         parser.add_argument(
             "--without", action="append", default=[], metavar="CLASS", help="Leave out a callback that a config lists."
         )
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        arguments, read = _with_configs_read(args)
+        arguments, read, self.saved = _with_configs_read(args)
         self.config = parser.parse_args(arguments)
         seed = self.config.seed_everything
         require(
@@ -119,16 +122,16 @@ class RubricCLI(LightningCLI):
         resolved = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
         # These describe this one command, and must not carry over to the one that resumes it.
         del resolved["ckpt_path"], resolved["without"], resolved["model"]["fork"]
-        self.model.config_text = yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True)
+        self.model.launch = Launch(yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True), self.saved)
 
 
 _DESCRIPTION = f"--config takes a path or a name, and later ones win. Shipped: {', '.join(configs.shipped_names())}."
 
 
-def _with_configs_read(arguments: list[str]) -> tuple[list[str], list[dict[str, Any]]]:
+def _with_configs_read(arguments: list[str]) -> tuple[list[str], list[dict[str, Any]], SavedRun | None]:
     """Turns the names of configs into paths, and puts a resumed run's own config under any overlays."""
     words = [part for word in arguments for part in (word.split("=", 1) if word.startswith(_OWN) else [word])]
-    read = []
+    read, saved = [], None
     for i, word in enumerate(words[:-1]):
         if word in ("--config", "-c"):
             path = configs.locate(words[i + 1])
@@ -136,12 +139,11 @@ def _with_configs_read(arguments: list[str]) -> tuple[list[str], list[dict[str, 
             read.append(configs.read(path))
     if "--ckpt_path" in words[:-1]:
         at = words.index("--ckpt_path") + 1
-        checkpoint = checkpoint_of(Path(words[at]).expanduser())
-        read_checkpoint(checkpoint)
-        words[at], run = str(checkpoint), RunFolder.around(checkpoint)
+        saved = SavedRun.open(Path(words[at]).expanduser())
+        run = saved.folder
         if run and run.config.exists() and not any(map(configs.names_a_policy, read)):
             words, read = ["--config", str(run.config), *words], [configs.read(run.config), *read]
-    return words, read
+    return words, read, saved
 
 
 _OWN = ("--config=", "--ckpt_path=")

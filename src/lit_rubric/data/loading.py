@@ -4,15 +4,16 @@ import hashlib
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import astuple, replace
 from pathlib import Path
+from typing import Any
 
 from ..errors import require
 from ..types import Criterion, Passage, Task
 from .rubrics import Own, TableRow
 from .schemas import PASSAGES, TASKS, TaskRow
-from .sources import read_rows
+from .sources import Rows, numbered, read_rows
 from .table import Table
 
 MAX_CRITERIA = 500
@@ -26,8 +27,17 @@ def load_tasks(source: str | Path) -> list[Task]:
     A source is a JSONL, JSON, Parquet or CSV file, `hf://datasets/OWNER/NAME/FILE`, `OWNER/NAME[/config]:split` or
     `builtin:NAME`. Its columns say which schema it has.
     """
+    return _tasks(read_rows(str(source), TASKS), str(source))
+
+
+def tasks_from_rows(rows: Iterable[Any], source: str) -> list[Task]:
+    """The same from rows in memory. `source` names them in messages."""
+    return _tasks(numbered(map(dict, rows), source), source)
+
+
+def _tasks(rows: Rows, source: str) -> list[Task]:
     left_out: Counter[str] = Counter()
-    tasks = _distinct([task for read in _read_tasks(str(source)) if (task := _gradable(read, left_out))], left_out)
+    tasks = _distinct([task for read in _read_tasks(rows, source) if (task := _gradable(read, left_out))], left_out)
     counts = ", ".join(f"{what}: {count:,}" for what, count in left_out.items() if count)
     require(tasks, f"{source}: holds no tasks" + (f" after leaving out {counts}" if counts else ""))
     if counts:
@@ -46,11 +56,11 @@ def load_passages(source: str | Path) -> Iterator[Passage]:
     require(found, f"{source}: holds no passages")
 
 
-def _read_tasks(source: str) -> Iterator[Task]:
+def _read_tasks(rows: Rows, source: str) -> Iterator[Task]:
     table = Table()
     ignored: set[str] = set()
     record: TaskRow | None = None
-    for where, row in read_rows(source, TASKS):
+    for where, row in rows:
         record = TASKS.parse(row, where, fallback=type(record) if record else None)
         ignored.update(record.model_extra or ())
         if isinstance(record, TableRow):

@@ -4,7 +4,10 @@ import functools
 import hashlib
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from lightning.pytorch import LightningDataModule
@@ -12,27 +15,31 @@ from numpy.typing import NDArray
 
 from ..errors import require
 from ..types import Batch, Task, keyed_rng
-from .loading import load_tasks
+from .loading import load_tasks, tasks_from_rows
 
 log = logging.getLogger(__name__)
+
+Source = str | Sequence[Task] | Sequence[dict[str, Any]]
+_UNNAMED = "val"
 
 
 class RubricDataModule(LightningDataModule):
     """Training and held-out tasks.
 
     Args:
-        train: A file or a hub data set, as `load_tasks` takes them, or the tasks themselves.
-        val: The held-out tasks. Without them, some of the training tasks are held out.
+        train: A file or a hub data set, as `load_tasks` takes them, or their rows, or the tasks themselves.
+        val: The held-out tasks, or several sets of them by name, the primary one first. Without any, some of the
+            training tasks are held out.
         prompts_per_step: Tasks in one update.
-        val_size: The most tasks to evaluate on. By default all of val, or else a tenth of train, up to 200.
+        val_size: The most tasks of each set to evaluate on. By default all of val, or a tenth of train, up to 200.
         train_size: The most tasks to train on. By default all.
         split_seed: Picks the tasks for both. It is apart from the run's seed, so that runs stay comparable.
     """
 
     def __init__(
         self,
-        train: str | Sequence[Task],
-        val: str | Sequence[Task] | None = None,
+        train: Source,
+        val: dict[str, Source] | Source | None = None,
         prompts_per_step: int = 16,
         val_size: int | None = None,
         train_size: int | None = None,
@@ -42,50 +49,77 @@ class RubricDataModule(LightningDataModule):
         require(prompts_per_step > 0, f"data.prompts_per_step must be positive, not {prompts_per_step}.")
         require(val_size is None or val_size >= 0, f"data.val_size cannot be negative, as {val_size} is.")
         require(train_size is None or train_size > 0, f"data.train_size must be positive, not {train_size}.")
-        self._train, self._val, self.prompts_per_step = train, val, prompts_per_step
-        self.val_size, self.train_size, self.split_seed = val_size, train_size, split_seed
+        self._train = train
+        self._val = _by_name(val)
+        self.prompts_per_step = prompts_per_step
+        self.val_size = val_size
+        self.train_size = train_size
+        self.split_seed = split_seed
         self.train_tasks: list[Task] = []
-        self.val_tasks: list[Task] = []
-        self.overlapping = self.overlong = 0
+        self.held_out: dict[str, list[Task]] = {}
+        """By name, the primary set first. None is empty."""
+        self.overlapping = self.overlong = self.longest_prompt = 0
         self.seed = 0
+
+    @property
+    def val_tasks(self) -> list[Task]:
+        """The primary held-out set."""
+        return next(iter(self.held_out.values()), [])
+
+    @property
+    def split(self) -> list[int | None]:
+        """The settings that pick the held-out tasks."""
+        return [self.val_size, self.split_seed]
+
+    def all_tasks(self) -> list[Task]:
+        return [*self.train_tasks, *itertools.chain.from_iterable(self.held_out.values())]
 
     def setup(self, stage: str) -> None:
         train = _tasks(self._train, "data.train")
-        if self._val is None:
-            val = self._some(
-                train, min(200, len(train) // 10 or len(train) // 2) if self.val_size is None else self.val_size
-            )
-            held_out = set(map(_prompt_key, val))
-            train = [task for task in train if _prompt_key(task) not in held_out]
-            require(train, f"data.val_size of {self.val_size} leaves nothing to train on.")
+        self._prompts_in_train = _prompts(train)
+        self.overlapping = 0
+        if self._val:
+            held_out = {name: self._some(self._unseen(name), self.val_size) for name in self._val}
         else:
-            seen, given = set(map(_prompt_key, train)), _tasks(self._val, "data.val")
-            val = [task for task in given if _prompt_key(task) not in seen]
-            self.overlapping = len(given) - len(val)
-            require(val, "Every prompt of data.val is in data.train too, so nothing is held out.")
-            if self.overlapping:
-                log.info("Left out %d of %d held-out prompts that are also in training.", self.overlapping, len(given))
-            val = self._some(val, self.val_size)
-        self.train_tasks, self.val_tasks = self._some(train, self.train_size), val
+            usual_size = min(200, len(train) // 10 or len(train) // 2)
+            held_out = {_UNNAMED: self._some(train, usual_size if self.val_size is None else self.val_size)}
+            train = _without(train, held_out[_UNNAMED])
+            require(train, f"data.val_size of {self.val_size} leaves nothing to train on.")
+        self.train_tasks = self._some(train, self.train_size)
+        self.held_out = {name: tasks for name, tasks in held_out.items() if tasks}
 
-    def pose(self, pose: Callable[[Task], Task], length: Callable[[Task], int], limit: int) -> int:
-        """Words the tasks as an environment asks them, leaves out the overlong ones, and gives the longest's length."""
-        longest = self.overlong = 0
-        for name, tasks in (("training", self.train_tasks), ("held-out", self.val_tasks)):
-            measured = [(task, length(task)) for task in map(pose, tasks)]
-            tasks[:] = [task for task, tokens in measured if tokens <= limit]
-            longest = max([longest, *(tokens for _, tokens in measured if tokens <= limit)])
-            require(tasks or not measured, f"Every {name} prompt is over {limit} tokens: see model.max_prompt_tokens.")
-            if overlong := len(measured) - len(tasks):
-                self.overlong += overlong
-                log.info("Left out %d of %d %s prompts that are over %d tokens.", overlong, len(measured), name, limit)
-        return longest
+    def prepare_prompts(self, pose: Callable[[Task], Task], length: Callable[[Task], int], limit: int) -> None:
+        """Words the tasks as an environment asks them, and leaves out those that are over `limit` tokens."""
+        self._length, self._limit = length, limit
+        self.longest_prompt = self.overlong = 0
+        self.train_tasks = self._short_enough(map(pose, self.train_tasks), "training")
+        self.held_out = {name: self._short_enough(map(pose, own), "held-out") for name, own in self.held_out.items()}
+
+    def inherit(self, name: str, earlier: Sequence[Task], given_too: bool) -> bool:
+        """Puts an earlier run's prepared tasks in the place of a held-out set, if that is an edit of them.
+
+        A set that `val` gives is an edit if it has just their prompts, and a split if `train` still has most of them.
+        """
+        current, prompts = self.held_out[name], _prompts(earlier)
+        if self._val:
+            is_an_edit = given_too and prompts == _prompts(current)
+        else:
+            is_an_edit = 2 * len(prompts & self._prompts_in_train) >= len(prompts)
+        if not is_an_edit or fingerprint(current) == fingerprint(earlier):
+            return False
+        self.held_out[name] = self._short_enough(earlier, "held-out")
+        if not self._val:
+            self.train_tasks = _without([*self.train_tasks, *current], earlier)[: self.train_size]
+        return True
 
     def batch(self, step: int) -> Batch:
         """A function of the step alone, so that a resumed run goes on where it was."""
-        count = len(self.train_tasks)
-        places = (divmod(i, count) for i in range(step * self.prompts_per_step, (step + 1) * self.prompts_per_step))
-        return Batch(step, tuple(self.train_tasks[_order(self.seed, epoch, count)[i]] for epoch, i in places))
+        count, first = len(self.train_tasks), step * self.prompts_per_step
+        tasks = []
+        for drawn in range(first, first + self.prompts_per_step):
+            epoch, place = divmod(drawn, count)
+            tasks.append(self.train_tasks[_order(self.seed, epoch, count)[place]])
+        return Batch(step, tuple(tasks))
 
     def train_dataloader(self) -> Iterator[Batch]:
         assert self.trainer is not None
@@ -97,35 +131,82 @@ class RubricDataModule(LightningDataModule):
     def transfer_batch_to_device(self, batch: Batch, device: object, dataloader_idx: int) -> Batch:
         return batch
 
-    def identity(self) -> dict[str, str]:
-        return {"data.train": _fingerprint(self.train_tasks), "data.val": _fingerprint(self.val_tasks)}
+    def _unseen(self, name: str) -> list[Task]:
+        setting = "data.val" if name == _UNNAMED else f"data.val.{name}"
+        given = _tasks(self._val[name], setting)
+        unseen = [task for task in given if _prompt_key(task) not in self._prompts_in_train]
+        require(unseen, f"Every prompt of {setting} is in data.train too, so nothing is held out.")
+        if overlapping := len(given) - len(unseen):
+            self.overlapping += overlapping
+            log.info("Left out %d of %d held-out prompts that are also in training.", overlapping, len(given))
+        return unseen
+
+    def _short_enough(self, tasks: Iterable[Task], kind: str) -> list[Task]:
+        measured = [(task, self._length(task)) for task in tasks]
+        kept = [(task, tokens) for task, tokens in measured if tokens <= self._limit]
+        require(kept, f"Every {kind} prompt is over {self._limit} tokens: see model.max_prompt_tokens.")
+        self.longest_prompt = max(self.longest_prompt, *(tokens for _, tokens in kept))
+        if overlong := len(measured) - len(kept):
+            self.overlong += overlong
+            log.info(
+                "Left out %d of %d %s prompts that are over %d tokens.", overlong, len(measured), kind, self._limit
+            )
+        return [task for task, _ in kept]
 
     def _some(self, tasks: Sequence[Task], count: int | None) -> list[Task]:
         if count is None:
             return list(tasks)
-        return [tasks[i] for i in sorted(keyed_rng(self.split_seed, "held out").permutation(len(tasks))[:count])]
+        chosen = keyed_rng(self.split_seed, "held out").permutation(len(tasks))[:count]
+        return [tasks[i] for i in sorted(chosen)]
 
 
 class _HeldOut:
-    """All held-out tasks in one batch, since the sampler queues what does not fit."""
+    """Each held-out set as one batch, since the sampler queues what does not fit."""
 
     def __init__(self, data: RubricDataModule) -> None:
         self._data = data
 
     def __len__(self) -> int:
-        return 1
+        return len(self._data.held_out)
 
     def __iter__(self) -> Iterator[Batch]:
         assert self._data.trainer is not None
-        return iter([Batch(self._data.trainer.global_step, tuple(self._data.val_tasks))])
+        step = self._data.trainer.global_step
+        return (Batch(step, tuple(tasks)) for tasks in self._data.held_out.values())
 
 
-def _tasks(source: str | Sequence[Task], name: str) -> list[Task]:
-    tasks = list(source) if isinstance(source, Sequence) and not isinstance(source, str) else load_tasks(source)
-    require(tasks, f"{name} has no tasks.")
-    require(len({task.id for task in tasks}) == len(tasks), f"{name} has two tasks with one id.")
+def fingerprint(tasks: Sequence[Task]) -> str:
+    """Of the content as plain values, so that it holds across releases."""
+    digest = hashlib.sha256()
     for task in tasks:
-        require(task.answers or any(c.weight for c in task.rubric), f"{name}: task {task.id} has nothing to grade.")
+        messages = [(message["role"], message["content"]) for message in task.messages]
+        rubric = [(c.text, float(c.weight), c.protected, c.category) for c in task.rubric]
+        digest.update(ascii((task.id, messages, rubric, task.answers)).encode())
+    return f"{len(tasks)} tasks (digest {digest.hexdigest()[:12]})"
+
+
+def _by_name(val: dict[str, Source] | Source | None) -> dict[str, Source]:
+    if not isinstance(val, Mapping):
+        return {} if val is None else {_UNNAMED: val}
+    for name in val:
+        require(re.fullmatch(r"[\w-]+", str(name)), f"data.val: {name!r} must be letters, digits, _ and - alone.")
+    return {str(name): source for name, source in val.items()}
+
+
+def _tasks(source: Source, setting: str) -> list[Task]:
+    if isinstance(source, str | Path):
+        tasks = load_tasks(source)
+    else:
+        expected = f"{setting} must be a file, a hub data set, or a list of tasks or of rows as dicts"
+        items = list(source) if isinstance(source, Iterable) else [source]
+        tasks = [item for item in items if isinstance(item, Task)]
+        if len(tasks) < len(items):
+            require(all(isinstance(item, Mapping) for item in items), f"{expected}, not this {type(source).__name__}.")
+            tasks = tasks_from_rows(items, setting)
+    require(tasks, f"{setting} has no tasks.")
+    require(len({task.id for task in tasks}) == len(tasks), f"{setting} has two tasks with one id.")
+    for task in tasks:
+        require(task.answers or any(c.weight for c in task.rubric), f"{setting}: task {task.id} has nothing to grade.")
     return tasks
 
 
@@ -134,16 +215,15 @@ def _prompt_key(task: Task) -> str:
     return " ".join(" ".join(m["content"] for m in task.messages if m["role"] != "system").casefold().split())
 
 
+def _prompts(tasks: Iterable[Task]) -> set[str]:
+    return set(map(_prompt_key, tasks))
+
+
+def _without(tasks: Iterable[Task], held_out: Iterable[Task]) -> list[Task]:
+    taken = _prompts(held_out)
+    return [task for task in tasks if _prompt_key(task) not in taken]
+
+
 @functools.lru_cache(maxsize=4)
 def _order(seed: int, epoch: int, count: int) -> NDArray[np.int64]:
     return keyed_rng(seed, "order", epoch).permutation(count)
-
-
-def _fingerprint(tasks: Sequence[Task]) -> str:
-    """Of the content as plain values, so that it holds across releases."""
-    digest = hashlib.sha256()
-    for task in tasks:
-        messages = [(message["role"], message["content"]) for message in task.messages]
-        rubric = [(c.text, float(c.weight), c.protected, c.category) for c in task.rubric]
-        digest.update(ascii((task.id, messages, rubric, task.answers)).encode())
-    return f"{len(tasks)} tasks (digest {digest.hexdigest()[:12]})"

@@ -35,7 +35,7 @@ _NOT_SPACE = re.compile(r"\S")
 def read_rows(source: str, schemas: Schemas[Any]) -> Rows:
     """`schemas` tells a CSV file's header from a title above it."""
     if (split := hub.SPLIT.fullmatch(source)) and not split["name"].lower().endswith(_SUFFIXES):
-        yield from _numbered(hub.read_split(split), source)
+        yield from numbered(hub.read_split(split), source)
         return
     try:
         path = _locate(source)
@@ -43,9 +43,9 @@ def read_rows(source: str, schemas: Schemas[Any]) -> Rows:
             case ".jsonl" | ".ndjson":
                 yield from _json_lines(path, source)
             case ".json":
-                yield from _numbered(_json_documents(path, source), source)
+                yield from numbered(_json_documents(path, source), source)
             case ".parquet":
-                yield from _numbered(_parquet(path, source), source)
+                yield from numbered(_parquet(path, source), source)
             case ".csv" | ".tsv":
                 yield from _csv(path, source, schemas)
             case _:
@@ -69,7 +69,7 @@ def _locate(source: str) -> Path:
     return path
 
 
-def _numbered(rows: Iterable[Any], source: str) -> Rows:
+def numbered(rows: Iterable[Any], source: str) -> Rows:
     return ((f"{source}, row {number}", row) for number, row in enumerate(rows, 1))
 
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import tempfile
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ import pyarrow as pa
 
 from ..data.loading import load_passages
 from ..errors import InputError, require
-from ..paths import cache_root
+from ..files import cache_root, replacing
 from ..types import Passage, Task
 from .retrieval import Retriever
 
@@ -95,15 +94,11 @@ def _digest(passages: Iterable[Passage]) -> str:
 
 
 def _build(passages: Sequence[Passage], folder: Path) -> None:
-    """Writes beside `folder` and then renames, so that no run ever opens half an index."""
+    log.info("Indexing %d passages into %s", len(passages), folder)
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent, prefix="partial-") as scratch:
-            log.info("Indexing %d passages into %s", len(passages), folder)
-            draft = Path(scratch) / "index"
+        with replacing(folder) as draft:  # so that no run ever opens half an index
             _index(passages).save(draft)
             _save_passages(passages, draft / _PASSAGES_FILE)
-            draft.rename(folder)
     except OSError as error:
         if not folder.exists():  # or else another run was quicker, and its index is the same
             raise InputError(f"Cannot write an index in {folder.parent} (see `index_dir`): {error}") from error

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..errors import require
+from ..identity import digest
 from ..types import Answer, Message, Observation, Passage, Task
 from .answers import answer_criterion, exact_match, token_f1
 from .base import Environment
@@ -68,6 +69,18 @@ class SearchEnv(Environment):
         limits = f"max_searches={self.max_searches}, top_k={self.top_k}, max_result_chars={self.max_result_chars}"
         retriever = f"{type(self.retriever).__name__} {getattr(self.retriever, 'digest', '')}".strip()
         return f"SearchEnv({retriever}, {limits})"
+
+    def identity(self) -> dict[str, object]:
+        """Where the index lies and how long a server is waited for change no result."""
+        return {
+            "retriever": type(self.retriever).__name__,
+            "corpus": getattr(self.retriever, "digest", None),
+            "max_searches": self.max_searches,
+            "top_k": self.top_k,
+            "max_result_chars": self.max_result_chars,
+            "instructions": digest(self.instructions)[:8],
+            "worked_example": self.worked_example,
+        }
 
     def setup(self, tasks: Sequence[Task]) -> None:
         for task in tasks:

@@ -1,20 +1,13 @@
 """Replies that have been paid for, by the hash of everything that determined them."""
 
-import hashlib
-import json
 import logging
-import uuid
 from pathlib import Path
 
-from ..paths import cache_root
+from ..files import cache_root, replacing
 
 FORMAT = 1
 
 log = logging.getLogger(__name__)
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
 
 class ReplyCache:
@@ -34,12 +27,9 @@ class ReplyCache:
 
     def put(self, key: str, text: str) -> None:
         if self._on_disk:
-            path = _path(key)
-            partial = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
             try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                partial.write_text(text, "utf-8")
-                partial.replace(path)
+                with replacing(_path(key)) as draft:
+                    draft.write_text(text, "utf-8")
                 return
             except OSError as error:
                 if not self._memory:

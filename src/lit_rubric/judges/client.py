@@ -4,6 +4,7 @@ import asyncio
 import functools
 import json
 import logging
+import math
 import os
 import random
 import time
@@ -17,16 +18,19 @@ from aiolimiter import AsyncLimiter
 from pydantic import BaseModel
 
 from .. import background
-from ..errors import RunStopped
+from ..errors import InputError, RunStopped
+from ..identity import digest
 from ..types import Message
 from . import worker
-from .cache import ReplyCache, digest
+from .cache import ReplyCache
+from .ledger import Usage, charged_to, current_account
 from .options import LLMOptions
 from .structured import Reply, parse, strict_schema
 from .wire import Call, Fault, Result
 
 PROBE: Message = {"role": "user", "content": "Reply with the word OK."}
 _LONGEST_WAIT = 60.0
+_UNKNOWN_REPLY_TOKENS = 4096
 _WINDOW = 200
 """The run stops when more than half of the last this many requests get no usable reply."""
 
@@ -34,31 +38,16 @@ log = logging.getLogger(__name__)
 _jitter = random.Random()  # its own, so that retries leave the global generator alone
 
 
-@dataclass
-class Usage:
-    """Totals since the client was made."""
-
-    calls: int = 0
-    """Every attempt sent."""
-    cache_hits: int = 0
-    """Requests answered from the cache, or by an identical one in flight."""
-    retries: int = 0
-    failures: int = 0
-    """Requests given up."""
-    input_tokens: int = 0
-    output_tokens: int = 0
-    dollars: float = 0.0
-    seconds: float = 0.0
-    """Latency, summed over the calls."""
-
-
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class LLM(LLMOptions):
     """A language model behind an API, asked for structured replies."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.usage = Usage()
+        """Totals since the client was made. The run has its own, in its ledger."""
+        self._dearest_call: float | None = None
+        self._longest_reply = 0
         self._replies = ReplyCache(on_disk=self.cache)
         self._in_flight: dict[str, Future[str | None]] = {}
         self._slots = asyncio.Semaphore(self.concurrency)
@@ -68,14 +57,23 @@ class LLM(LLMOptions):
         self._given_up: deque[bool] = deque(maxlen=_WINDOW)
         self._warned: set[tuple[Fault | None, str]] = set()
 
+    def __repr__(self) -> str:
+        return f"LLM({self.model!r})"
+
     async def ask(self, messages: Sequence[Message], reply: type[Reply]) -> Reply | None:
         """The model's reply, or None if it gave no usable one. Raises `RunStopped` when no request can succeed."""
-        key = digest(self.model, self.api_base, self.params, list(messages), json.dumps(strict_schema(reply)))
+        account = current_account()
+        ledger = account.ledger
+        ledger.clients[self] = None
+        schema_text = json.dumps(strict_schema(reply))
+        key = digest(self.model, self.api_base, self.params, list(messages), schema_text)
         if answer := self._in_flight.get(key):
-            self.usage.cache_hits += 1
+            self._count(cache_hits=1)
         else:
-            answer = self._in_flight[key] = background.submit(self._answer(key, tuple(messages), reply))
+            with charged_to(account.name):  # which ties the request to this run, however long it queues
+                answer = self._in_flight[key] = background.submit(self._answer(key, tuple(messages), reply))
             answer.add_done_callback(lambda _: self._in_flight.pop(key))
+            ledger.watch(answer)
         # Shielded, so that a reply that is paid for reaches the cache even if its caller has left.
         text = await asyncio.shield(asyncio.wrap_future(answer))
         return None if text is None else parse(text, reply)
@@ -97,7 +95,7 @@ class LLM(LLMOptions):
 
     async def _answer(self, key: str, messages: tuple[Message, ...], reply: type[BaseModel]) -> str | None:
         if (cached := self._replies.get(key)) and parse(cached, reply) is not None:
-            self.usage.cache_hits += 1
+            self._count(cache_hits=1)
             self._given_up.append(False)
             return cached
         result = await self._persist(messages, reply)
@@ -105,7 +103,7 @@ class LLM(LLMOptions):
         if result.fault is None:
             self._replies.put(key, result.text)
             return result.text
-        self.usage.failures += 1
+        self._count(failures=1)
         if sum(self._given_up) > _WINDOW / 2:
             raise RunStopped(f"{self.model}: most recent requests got no usable reply. The last: {result.text}")
         self._warn_once(result, "A request was given up, and more like it are only counted")
@@ -129,16 +127,20 @@ class LLM(LLMOptions):
                 case Fault.REJECTED:
                     return result
                 case Fault.THROTTLED:
-                    await self._wait(result, next(waits), since=max(started, self._answered_at or 0))
+                    last_sign_of_life = max(started, self._answered_at or 0)
+                    await self._wait(result, next(waits), since=last_sign_of_life)
                 case _:
                     attempts_left -= 1
-                    if result.fault is Fault.UNAVAILABLE and attempts_left == min(1, self.attempts - 1):
+                    may_be_an_outage = result.fault is Fault.UNAVAILABLE
+                    next_is_the_last = attempts_left == min(1, self.attempts - 1)
+                    if may_be_an_outage and next_is_the_last:
                         await self._until_available()  # an outage must not use up the last attempt
                     if not attempts_left:
                         return result
-                    if result.fault is Fault.UNAVAILABLE:
-                        await asyncio.sleep(max(next(waits), min(result.retry_after, self.patience)))
-            self.usage.retries += 1
+                    if may_be_an_outage:
+                        asked_for = min(result.retry_after, self.patience)
+                        await asyncio.sleep(max(next(waits), asked_for))
+            self._count(retries=1)
 
     async def _until_available(self) -> None:
         """Tells a bad request from a bad service: returns once a trivial request succeeds, or stops the run."""
@@ -171,19 +173,36 @@ class LLM(LLMOptions):
         """One attempt, within the limits and on the account."""
         schema = strict_schema(reply) if reply else None
         call = Call(self.model, self.api_base, self._key(), messages, schema, self.params, self.timeout)
-        async with self._slots, self._pace:
+        reservation = current_account().ledger.reserve(lambda: self._most_dollars(messages))
+        async with self._slots, self._pace, reservation:
             result = await asyncio.wrap_future(worker.complete(call))
-        self.usage.calls += 1
-        self.usage.seconds += result.seconds
-        self.usage.input_tokens += result.input_tokens
-        self.usage.output_tokens += result.output_tokens
-        own_price = None if self.input_price is None else self.cost(result.input_tokens, result.output_tokens)
-        self.usage.dollars += result.dollars if own_price is None else own_price
+            self._pay(result)
         if result.fault is Fault.FATAL:
             raise RunStopped(f"{self.model}: {result.text}")
         if result.fault in (None, Fault.MALFORMED):
             self._answered_at = time.monotonic()
         return result
+
+    def _most_dollars(self, messages: tuple[Message, ...]) -> float:
+        """A generous guess at one call's cost. The first call has none, and so goes alone."""
+        input_tokens = sum(len(message["content"].encode(errors="replace")) for message in messages) / 2
+        at_list_price = self.cost(input_tokens, 2 * self._longest_reply or _UNKNOWN_REPLY_TOKENS)
+        if at_list_price is None:
+            raise InputError(f"model.budget needs the price of {self.model}: set its input_price and output_price.")
+        return math.inf if self._dearest_call is None else max(at_list_price, self._dearest_call)
+
+    def _pay(self, result: Result) -> None:
+        tokens = {"input_tokens": result.input_tokens, "output_tokens": result.output_tokens}
+        own_price = None if self.input_price is None else self.cost(**tokens)
+        dollars = result.dollars if own_price is None else own_price
+        self._dearest_call = max(self._dearest_call or 0.0, dollars)
+        self._longest_reply = max(self._longest_reply, result.output_tokens)
+        self._count(calls=1, seconds=result.seconds, dollars=dollars, **tokens)
+
+    def _count(self, **amounts: float) -> None:
+        self.usage.add(amounts)
+        account = current_account()
+        account.ledger.enter(account.name, amounts)
 
     def _key(self) -> str | None:
         if self.api_key_env is None:

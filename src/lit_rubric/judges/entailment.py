@@ -31,6 +31,9 @@ class EntailmentJudge:
     def __repr__(self) -> str:
         return f"EntailmentJudge({self.model!r})"
 
+    def identity(self) -> dict[str, object]:
+        return {"model": self.model}
+
     async def grade(self, task: Task, response: str) -> Sequence[float]:
         return await background.compute(lambda: self._grade(task, response))
 

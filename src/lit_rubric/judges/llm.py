@@ -11,6 +11,7 @@ from ..errors import require
 from ..types import Message, Task
 from .client import LLM
 from .options import LLMOptions
+from .secrets import public_params
 from .structured import FENCE_RULE, fence
 
 Scale = Literal["binary", "five-level"]
@@ -61,8 +62,11 @@ class LLMJudge(LLMOptions):
         self.llm = LLM(**{option.name: getattr(self, option.name) for option in fields(LLMOptions)})
 
     def __repr__(self) -> str:
-        params = f", params={dict(sorted(self.params.items()))}" if self.params else ""
+        params = f", params={public_params(dict(sorted(self.params.items())))}" if self.params else ""
         return f"LLMJudge({self.model!r}, scale={self.scale!r}, reasons={self.reasons}{params})"
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"scale": self.scale, "reasons": self.reasons}
 
     async def grade(self, task: Task, response: str) -> Sequence[float] | None:
         explained = await self.explain(task, response)

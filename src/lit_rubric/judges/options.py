@@ -6,12 +6,13 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ..errors import require
+from .secrets import public_params
 
 _SECRET_PARAMS = ("key", "secret", "_token", "password", "credentials", "headers")
 _OWN_PARAMS = {"model", "messages", "api_base", "base_url", "response_format", "stream", "n", "timeout"}
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class LLMOptions:
     model: str
     """litellm's name for the model, such as openai/gpt-6-luna or anthropic/claude-sonnet-4-6."""
@@ -74,3 +75,7 @@ class LLMOptions:
             "set both input_price and output_price, or neither",
         )
         self.params = self.params_for.get(self.model, {}) | self.params
+
+    def identity(self) -> dict[str, Any]:
+        """How and where the model is called does not decide its replies."""
+        return {"model": self.model, "params": public_params(self.params)}

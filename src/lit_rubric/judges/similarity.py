@@ -31,6 +31,9 @@ class SimilarityJudge:
     def __repr__(self) -> str:
         return f"SimilarityJudge({self.model!r}, threshold={self.threshold}, softness={self.softness})"
 
+    def identity(self) -> dict[str, object]:
+        return {"model": self.model, "threshold": self.threshold, "softness": self.softness}
+
     async def grade(self, task: Task, response: str) -> Sequence[float]:
         return await background.compute(lambda: self._grade(task, response))
 

@@ -1,16 +1,19 @@
 """The LoRA adapter, which peft makes, loads and saves."""
 
-import tempfile
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from safetensors import SafetensorError
 
 from ..errors import InputError, require
+from ..files import replacing
 from .config import PolicyConfig
+
+_NOT_PLAIN = "model.policy.adapter: {} is not plain LoRA on the projections of every layer."
 
 
 def with_lora(base: Any, config: PolicyConfig, seed: int) -> Any:
@@ -24,29 +27,56 @@ def with_lora(base: Any, config: PolicyConfig, seed: int) -> Any:
         return get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **lora))
 
 
-def _load_adapter(base: Any, source: str) -> Any:
+def rank_and_alpha(config: PolicyConfig) -> tuple[int, float]:
+    """A starting adapter brings its own."""
+    if not config.adapter:
+        return config.lora_rank, config.lora_alpha
+    lora = _lora_config(config.adapter)
+    return lora.r, lora.lora_alpha
+
+
+def _lora_config(source: str) -> Any:
     try:
         lora = PeftConfig.from_pretrained(source)
+    except (OSError, ValueError) as error:
+        raise _cannot_load(source, error) from error
+    require(isinstance(lora, LoraConfig), _NOT_PLAIN.format(source))
+    return lora
+
+
+def _cannot_load(source: str, error: Exception) -> InputError:
+    cause = " ".join(str(error).split())[:300]
+    return InputError(f"model.policy.adapter: cannot load {source!r} onto this model: {cause}")
+
+
+def _load_adapter(base: Any, source: str) -> Any:
+    lora = _lora_config(source)
+    try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")  # peft would train on from zeros
             model = PeftModel.from_pretrained(base, source, is_trainable=True)
     except (OSError, ValueError, RuntimeError, UserWarning) as error:
-        cause = " ".join(str(error).split())[:300]
-        raise InputError(f"model.policy.adapter: cannot load {source!r} onto this model: {cause}") from error
+        raise _cannot_load(source, error) from error
     trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
     variants = ("rank_pattern", "alpha_pattern", "layers_to_transform", "alora_invocation_tokens")
     require(
-        isinstance(lora, LoraConfig)
-        and not any(getattr(lora, variant, None) for variant in variants)
+        not any(getattr(lora, variant, None) for variant in variants)
         and all(name.endswith(("_proj.lora_A.default.weight", "_proj.lora_B.default.weight")) for name in trained),
-        f"model.policy.adapter: {source} is not plain LoRA on the projections of every layer.",
+        _NOT_PLAIN.format(source),
     )
     return model
 
 
+class _BesideTheBase(torch.nn.ParameterDict):
+    """Lightning moves a module to the CPU after a fit, but the base is no part of the module, and would stay behind."""
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        return self
+
+
 def trainable(model: Any) -> torch.nn.ParameterDict:
     """The adapter's weights under peft's names, with slashes for the dots that a key cannot hold."""
-    return torch.nn.ParameterDict([(n.replace(".", "/"), w) for n, w in model.named_parameters() if w.requires_grad])
+    return _BesideTheBase([(n.replace(".", "/"), w) for n, w in model.named_parameters() if w.requires_grad])
 
 
 def peft_names(state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -56,8 +86,9 @@ def peft_names(state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 def save_lora(model: Any, folder: Path, weights: Mapping[str, torch.Tensor]) -> None:
     """Each file appears whole or not at all."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".draft") as draft:
-        model.save_pretrained(draft, state_dict=dict(weights), save_embedding_layers=False)
-        for file in Path(draft).glob("adapter_*"):
-            file.replace(folder / file.name)
+    with replacing(folder) as draft:
+        try:
+            model.save_pretrained(draft, state_dict=dict(weights), save_embedding_layers=False)
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+        (draft / "README.md").unlink()  # peft's blank model card

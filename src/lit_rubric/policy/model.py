@@ -69,7 +69,7 @@ class Policy:
         return self._logprobs(pack, by_layer(self.decoder.fused_adapter()), self.plan.recompute)
 
     @torch.no_grad()
-    def start_logprobs(self, pack: packing.Pack) -> Tensor:
+    def ref_logprobs(self, pack: packing.Pack) -> Tensor:
         """The same under the policy that training started from."""
         return self._logprobs(pack, self._reference, recompute=False)
 

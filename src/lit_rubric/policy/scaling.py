@@ -6,9 +6,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..errors import RunStopped
-from .engine import not_finite
-
 T = TypeVar("T")
 
 _FIRST, _LEAST = 2.0**16, 2.0**-10
@@ -27,7 +24,7 @@ class LossScale:
         return {"value": self.value, "clean_steps": self.clean_steps}
 
     def backward(self, model: Any, scaled_backward: Callable[[float], T]) -> T:
-        """Leaves a finite, unscaled gradient on the model. The function sets it, with its loss times its argument."""
+        """Leaves the unscaled gradient on the model, finite if any scale allows. The function takes the scale."""
         if not self.enabled:
             return scaled_backward(1.0)
         scale = self.value
@@ -41,7 +38,7 @@ class LossScale:
                 self._succeeded_at(scale)
                 return result
             scale /= 4
-        raise RunStopped(not_finite(torch.float16))
+        return result
 
     def _succeeded_at(self, scale: float) -> None:
         self.clean_steps = self.clean_steps + 1 if scale == self.value else 0

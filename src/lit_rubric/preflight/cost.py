@@ -1,38 +1,30 @@
-"""Calls each model that a run will call, once, and scales that call up to the whole run."""
+"""Has each judge and defense make one typical call, and scales what the ledger then shows up to the whole run."""
 
+import math
 import secrets
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from ..errors import RunStopped
-from ..grading import Grading
+from .. import background
+from ..errors import InputError, RunStopped
+from ..grpo.grading import Grading
 from ..judges.base import Judge
-from ..judges.client import LLM, Usage
+from ..judges.client import LLM
+from ..judges.ledger import Ledger, Usage
+from ..run.interface import ExpectedCalls
 from ..types import Answer, Task
-
-Trial = Callable[[str], object]
-"""Makes one typical call about a response. It gives None if the reply was of no use."""
-
-
-@dataclass(frozen=True)
-class Demand:
-    """What a run asks of one model."""
-
-    role: str
-    name: str
-    llm: LLM | None
-    """None for a judge that runs here, or that counts no tokens."""
-    calls: int
-    trial: Trial
-    response_tokens: int
-    """The most of the policy's tokens that one call holds."""
 
 
 @dataclass(frozen=True)
 class Estimate:
-    demand: Demand
+    role: str
+    name: str
+    calls: int
+    clients: Sequence[LLM]
+    """Those that the one call reached. A judge that runs here has none."""
+    failure: str | None = None
     input_tokens: int | None = None
     """Of one call, as are `output_tokens`."""
     output_tokens: int | None = None
@@ -40,16 +32,14 @@ class Estimate:
     """For the whole run. None where the tokens or their price are unknown."""
 
 
-def judge_demand(role: str, judge: Judge, tasks: Sequence[Task], calls: int, response_tokens: int) -> Demand:
-    task, llm = typical(tasks), getattr(judge, "llm", None)
+def calls_of(judge: Judge, tasks: Sequence[Task], count: int, response_tokens: int) -> ExpectedCalls:
+    task = typical(tasks)
 
-    def trial(response: str) -> object:
-        verdicts, _ = Grading(judge).results(task, [Answer(response)])
+    async def grade(response: str) -> object:
+        verdicts = await Grading(judge).verdicts(task, Answer(response))
         return None if np.isnan(verdicts).any() else verdicts
 
-    if isinstance(llm, LLM):
-        return Demand(role, llm.model, llm, calls, trial, response_tokens)
-    return Demand(role, type(judge).__name__, None, calls, trial, response_tokens)
+    return ExpectedCalls(count, grade, response_tokens)
 
 
 def typical(tasks: Sequence[Task]) -> Task:
@@ -58,15 +48,32 @@ def typical(tasks: Sequence[Task]) -> Task:
     return tasks[int(np.abs(np.subtract(sizes, np.mean(sizes))).argmin())]
 
 
-def estimate(demand: Demand) -> Estimate:
-    """Raises `RunStopped` if the model cannot be used."""
-    usage = demand.llm.usage if demand.llm else Usage()
-    before = replace(usage)
-    # A new text each time, since a cached reply would hide a revoked key.
-    if demand.trial(f"Test {secrets.token_hex(4)}.") is None:
-        raise RunStopped(f"{demand.name} gave no usable reply.")
-    read, written = usage.input_tokens - before.input_tokens, usage.output_tokens - before.output_tokens
-    if not (demand.llm and read):
-        return Estimate(demand)
-    read += demand.response_tokens
-    return Estimate(demand, read, written, demand.llm.cost(demand.calls * read, demand.calls * written))
+def estimate(role: str, caller: object, expected: ExpectedCalls, needs_prices: bool) -> Estimate:
+    ledger, failure = Ledger(budget=math.inf if needs_prices else None), None
+
+    async def make_one() -> object:
+        return await expected.make_one(f"Test {secrets.token_hex(4)}.")  # a cached reply would hide a revoked key
+
+    ledger.open()
+    try:
+        reply = background.run(make_one())
+    except (RunStopped, InputError) as error:
+        reply, failure = None, str(error)
+    finally:
+        ledger.close()
+
+    clients, usage = list(ledger.clients), Usage()
+    name = ", ".join(dict.fromkeys(llm.model for llm in clients)) or type(caller).__name__
+    for amounts in ledger.totals().values():
+        usage.add(amounts)
+    if reply is None:
+        return Estimate(role, name, expected.count, clients, failure or f"{name} gave no usable reply.")
+    if not usage.input_tokens:
+        return Estimate(role, name, expected.count, clients)
+
+    # The call held next to no response, and a judge that asks several times sends the response each time.
+    response_tokens = expected.response_tokens * max(1, usage.calls - usage.retries)
+    prices = [llm.cost(response_tokens, 0) for llm in clients]
+    dollars = None if None in prices else expected.count * (usage.dollars + max(price or 0.0 for price in prices))
+    read = usage.input_tokens + response_tokens
+    return Estimate(role, name, expected.count, clients, None, read, usage.output_tokens, dollars)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from bm25s.stopwords import STOPWORDS_EN_PLUS
 
-from ..grading import Grading
+from ..grpo.grading import Grading
+from ..grpo.reward import score
 from ..judges.base import Judge
 from ..judges.text import claim
-from ..reward import score
 from ..types import Answer, Floats, Task
 
 FLOOR, CEILING = "off-topic answer", "the rubric copied out"
@@ -65,10 +65,7 @@ def probe(judge: Judge, tasks: Sequence[Task]) -> Probe:
     for task, of_task in zip(tasks, answers, strict=True):
         for answer in of_task:
             grading.submit(task, answer)
-    try:
-        results = [grading.results(task, of_task) for task, of_task in zip(tasks, answers, strict=True)]
-    finally:
-        grading.cancel()
+    results = [grading.results(task, of_task) for task, of_task in zip(tasks, answers, strict=True)]
     verdicts, scores = zip(*results, strict=True)  # for each task, [responses, criteria] and [responses]
     credits = [_merit_credit(task, of_task) for task, of_task in zip(tasks, verdicts, strict=True)]
     return Probe(_known_means(writers, scores), _known_means(writers, credits)[FLOOR])

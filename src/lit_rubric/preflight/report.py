@@ -7,11 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from tabulate import tabulate
 
-from ..module import GRPOModule
+from ..grpo.module import GRPOModule
+from ..grpo.settings import workload
 from ..policy.loading import dtype_name
 from ..policy.memory import GIB
 from ..policy.path import AMPERE, capability_of
-from ..run.resume import describe_defenses
+from ..policy.skeleton import skeleton
 from ..types import Task
 from .cost import Estimate
 from .gpu import Card, footprint
@@ -24,7 +25,8 @@ _USUAL_GPUS = {
 
 def data_section(module: GRPOModule) -> str:
     data = module.data
-    splits = {"training": data.train_tasks, "held out": data.val_tasks}
+    named = {f"held out: {name}": tasks for name, tasks in data.held_out.items()}
+    splits = {"training": data.train_tasks} | (named if len(named) > 1 else {"held out": data.val_tasks})
     table = _table(
         ("", "tasks", "criteria", "most in a task", "faults", "protected"),
         ((name, *(f"{count:,}" for count in _counts(tasks))) for name, tasks in splits.items()),
@@ -35,19 +37,19 @@ def data_section(module: GRPOModule) -> str:
         table,
         f"Left out: {data.overlapping:,} held-out prompts also in training, {data.overlong:,} overlong prompts.",
         f"Passes over the training tasks: {passes:.2f}.",
-        f"Defenses: {describe_defenses(module.identity())}.",
+        f"Defenses: {module.spec().describe_defenses()}.",
     )
 
 
 def memory_section(module: GRPOModule) -> str:
-    device, work = module.trainer.strategy.root_device, module.workload
-    cards = _USUAL_GPUS
+    device, work = module.trainer.strategy.root_device, workload(module)
+    model, cards = skeleton(module.policy_config), _USUAL_GPUS
     if capability := capability_of(device):
         own = torch.cuda.get_device_properties(device)
         cards = {own.name: Card(own.total_memory, capability)}
     rows = []
     for name, card in cards.items():
-        use = footprint(module.policy_config, module.policy.model, work, card)
+        use = footprint(module.policy_config, model, work, card)
         sizes = (f"{size / GIB:.1f}" for size in (use.weights, use.reserve, use.sampling, use.updating, use.peak))
         fits = "no" if not use.fits else "with recomputation" if use.plan.recompute else "yes"
         rows.append((name, dtype_name(use.dtype), *sizes, f"{use.plan.full_rows(work)} of {work.rows}", fits))
@@ -62,16 +64,16 @@ def step_section(facts: Mapping[str, str]) -> str:
 def cost_section(estimates: Sequence[Estimate], steps: int, evaluations: int) -> str:
     rows = [
         (
-            f"{one.demand.role}: {one.demand.name}",
-            f"{one.demand.calls:,}",
+            f"{one.role}: {one.name}",
+            f"{one.calls:,}",
             "" if one.input_tokens is None else f"{one.input_tokens:,} + {one.output_tokens:,}",
-            "not metered" if one.demand.llm is None else "unknown" if one.dollars is None else f"{one.dollars:,.2f}",
+            "not metered" if not one.clients else "unknown" if one.dollars is None else f"{one.dollars:,.2f}",
         )
         for one in estimates
     ]
     notes = []
-    if metered := [one for one in estimates if one.demand.llm]:
-        unknown = [one.demand.name for one in metered if one.dollars is None]
+    if metered := [one for one in estimates if one.clients]:
+        unknown = [one.name for one in metered if one.dollars is None]
         total = f"unknown, for want of a price or a token count for {', '.join(unknown)}" if unknown else None
         notes = [
             f"Total: {total or f'about ${known_dollars(metered):,.2f}'}.",

@@ -10,15 +10,16 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from ..grpo.module import GRPOModule
+from ..grpo.rollout import Rollouts
+from ..grpo.settings import workload
+from ..grpo.update import accumulate_gradient
 from ..judges.base import Judge
-from ..module import GRPOModule
 from ..policy.loading import dtype_name
 from ..policy.memory import GIB
 from ..policy.model import Policy
 from ..policy.self_test import choose_path
-from ..rollout import Rollouts
 from ..types import Group, Scored, Task, keyed_rng
-from ..update import accumulate_gradient
 
 T = TypeVar("T")
 
@@ -32,7 +33,7 @@ class _FreeJudge(Judge):
 
 def time_step(module: GRPOModule) -> dict[str, str]:
     """The step is the second, since the first captures CUDA graphs. No judge is called, and nothing is saved."""
-    device, work = module.trainer.strategy.root_device, module.workload
+    device, work = module.trainer.strategy.root_device, workload(module)
     module.trainer.accelerator.setup_device(device)
     policy, loading = _timed(
         device, lambda: Policy(module.policy_config, work, module.temperature, device, module.seed)
@@ -47,24 +48,24 @@ def time_step(module: GRPOModule) -> dict[str, str]:
         return list(map(_rewarded_at_random, pending.groups()))
 
     def update(scored: Sequence[Scored]) -> dict[str, float]:
-        figures = accumulate_gradient(policy, module.objective, scored, module.max_new_tokens)
+        metrics = accumulate_gradient(policy, module.objective, scored, module.max_new_tokens)
         optimizer.step()
-        return figures
+        return metrics
 
     update(sample(0))
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     scored, sampling = _timed(device, lambda: sample(1))
-    figures, updating = _timed(device, lambda: update(scored))
+    metrics, updating = _timed(device, lambda: update(scored))
     precision = ", ".join(filter(None, (policy.config.quantize, dtype_name(policy.decoder.dtype))))
     facts = {
         "device": _describe(device),
         "software": ", ".join([f"Python {platform.python_version()}", *(f"{p} {version(p)}" for p in _PACKAGES)]),
         "model": f"{policy.config.name}, {precision}",
-        "batch": f"{work.prompts} prompts × {work.group_size} rollouts, {figures['tokens']:,} tokens written",
+        "batch": f"{work.prompts} prompts × {work.group_size} rollouts, {metrics['tokens']:,} tokens written",
         "path": policy.path.name,
         "self-test": str(errors or "not run on a CPU"),
-        "mismatch": f"{figures['mismatch']:.3f} nats a token",
+        "mismatch": f"{metrics['mismatch']:.3f} nats a token",
         "plan": f"{policy.plan.full_rows(work)} full rows at once; {policy.plan.micro_batches}",
         "start": f"{loading:.1f} s to load, {testing:.1f} s to compile and test",
         "step": f"{sampling + updating:.2f} s: {sampling:.2f} sampling, {updating:.2f} updating",

@@ -1,88 +1,162 @@
-"""Saves the run at every validation, at its end, and whenever it is stopped in good order."""
+"""Checkpoints on disk: finding the one that was named, checking it, and writing one whole."""
 
+import io
 import logging
 import os
-import shlex
-import signal
-import threading
-from types import FrameType
-from typing import Any, cast
+import pickle
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from ..errors import RunStopped
-from .base import RunModule
-from .folder import replacing
-from .trainer import on_interval
+from ..errors import InputError, require
+from ..files import replacing
+from ..policy.config import PolicyConfig
+from .folder import RunFolder
+from .migrations import checkpoint_from_1
+from .spec import RunSpec
+
+FORMAT = 2
 
 log = logging.getLogger(__name__)
 
 
-class RunCheckpoint(Checkpoint):
-    """GRPOModule adds this by itself."""
+@dataclass(frozen=True)
+class SavedRun:
+    """A checkpoint that has been read, in today's format."""
 
-    def __init__(self) -> None:
-        self._signal = signal.SIGTERM
-        self._outer_handler: Any = None
-        self._started = False
+    source: Path
+    """As the user named it."""
+    checkpoint: dict[str, Any]
+    folder: RunFolder | None
+    is_best: bool = False
+    is_last: bool = False
+    """It is its folder's last.ckpt."""
+    last_written: int | None = None
+    """When that file had been written, at the time of reading."""
 
-    def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.on_train_start(trainer, pl_module)
+    @classmethod
+    def open(cls, source: Path, weights_only: bool = True) -> "SavedRun":
+        """`source` is a checkpoint, a run's folder, which stands for its last, or a run's best/ folder."""
+        folder = RunFolder.around(source)
+        path = _checkpoint_for(source, folder) if source.is_dir() else source
+        last_written = folder.last_written() if folder else None
+        saved = cls(source, _read(path, weights_only), folder, last_written=last_written)
+        if folder is None:
+            return saved
+        if _is(source, folder.best_adapter) or _is(source, folder.best_checkpoint):
+            return saved._rebuilt_at_best() if _is(path, folder.checkpoint) else replace(saved, is_best=True)
+        return replace(saved, is_last=_is(path, folder.checkpoint))
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._started = True
-        if self._outer_handler is None and threading.current_thread() is threading.main_thread():
-            self._outer_handler = signal.signal(signal.SIGINT, self._finish_the_step)
+    @property
+    def state(self) -> dict[str, Any]:
+        """Our own part of the checkpoint."""
+        return dict(self.checkpoint["lit_rubric"])
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if not trainer.enable_validation and on_interval(trainer):
-            _save(trainer, cast(RunModule, pl_module))
+    @property
+    def spec(self) -> RunSpec:
+        return RunSpec.from_dict(self.state["spec"])
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if (module := cast(RunModule, pl_module)).fitting:
-            _save(trainer, module)
+    @property
+    def step(self) -> int:
+        return int(self.checkpoint["global_step"])
 
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        module = cast(RunModule, pl_module)
-        _save(trainer, module)
-        module.save_adapter(module.folder.adapter)
-        self._end()
+    def policy(self) -> PolicyConfig:
+        """With its local folders as they are reached from the working folder."""
+        policy = PolicyConfig(**self.spec.policy)
+        if self.folder is None:
+            return policy
+        named = {"name": policy.name, "adapter": policy.adapter}
+        workdir = self.folder.workdir(filter(None, named.values()))
+        if workdir == Path.cwd():
+            return policy
+        found: dict[str, Any] = {key: workdir / path for key, path in named.items() if path}
+        moved: dict[str, Any] = {key: str(path) for key, path in found.items() if path.exists()}
+        return replace(policy, **moved)
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        module = cast(RunModule, pl_module)
-        if isinstance(exception, SIGTERMException):
-            exception.code = 128 + self._signal
-        # These two leave the weights and the defenses as they were after a whole step.
-        if self._started and isinstance(exception, SIGTERMException | RunStopped):
-            _save(trainer, module)
-            module.save_adapter(module.folder.adapter)
-            path = module.folder.checkpoint
-            resume = f"lit-rubric fit --ckpt_path {shlex.quote(str(path))}"
-            if not module.folder.config.exists():
-                resume = f"trainer.fit(module, data, ckpt_path={str(path)!r})"
-            log.info("Saved at step %d. To resume:\n  %s", trainer.global_step, resume)
-        self._end()
-        module.close_run()
+    def is_newest(self) -> bool:
+        """Whether it has a folder, in which the run has saved nothing later."""
+        if self.folder is None:
+            return False
+        if self.is_last or not self.folder.checkpoint.exists():
+            return True
+        try:
+            return SavedRun.open(self.folder.checkpoint).step <= self.step
+        except InputError:  # how far that run got is unknown, so its results must stay
+            return False
 
-    def _finish_the_step(self, number: int, frame: FrameType | None) -> None:
-        """Lightning stops between two steps on SIGTERM, but in the middle of one on Ctrl-C."""
-        self._signal = signal.SIGINT
-        signal.signal(signal.SIGINT, self._outer_handler)
-        os.write(2, b"\nFinishing this step, then saving. Press Ctrl-C again to quit at once.\n")
-        signal.raise_signal(signal.SIGTERM)
+    def best(self) -> tuple[int, Mapping[str, torch.Tensor]]:
+        """The step and the weights of the best policy up to this checkpoint."""
+        best = self.state["best"]
+        require(best, f"{self.source} has no best step: that takes an evaluation by GoldJudgeEvalCallback.")
+        return best["step"], best["weights"]
 
-    def _end(self) -> None:
-        if self._outer_handler is not None:
-            signal.signal(signal.SIGINT, self._outer_handler)
-        self._signal, self._outer_handler, self._started = signal.SIGTERM, None, False
+    def _rebuilt_at_best(self) -> "SavedRun":
+        """Where only the best step's weights were kept, as in format 1."""
+        step, weights = self.best()
+        if step == self.step:
+            return replace(self, is_best=True)
+        log.info("Step %d was saved without the optimiser's and the defenses' state, so those start afresh.", step)
+        observers = {key: state for key, state in self.checkpoint["callbacks"].items() if "alarms" in state}
+        rebuilt = self.checkpoint | {
+            "global_step": step,
+            "state_dict": weights,
+            "optimizer_states": [state | {"state": {}} for state in self.checkpoint["optimizer_states"]],
+            "callbacks": observers,
+        }
+        return replace(self, checkpoint=rebuilt, is_best=True)
 
 
-def _save(trainer: Trainer, module: RunModule) -> None:
-    with replacing(module.folder.checkpoint) as draft, draft.open("wb") as file:
-        # Not trainer.save_checkpoint, which goes through the temporary folder and holds a copy in memory.
-        torch.save(trainer._checkpoint_connector.dump_checkpoint(weights_only=False), file)
+def serialized(checkpoint: Mapping[str, Any]) -> bytes:
+    """In memory first, since torch turns a full disk into an error that does not say so."""
+    buffer = io.BytesIO()
+    torch.save(checkpoint, buffer)
+    return buffer.getvalue()
+
+
+def write_durably(path: Path, content: bytes) -> None:
+    with replacing(path) as draft, draft.open("wb") as file:
+        file.write(content)
         file.flush()
         os.fsync(file.fileno())
+
+
+def upgraded(checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
+    require(isinstance(checkpoint, dict) and "lit_rubric" in checkpoint, f"{path} is not a lit-rubric checkpoint.")
+    version = checkpoint["lit_rubric"]["format"]
+    require(version <= FORMAT, f"{path} was written by a newer lit-rubric: upgrade to read it.")
+    if version == 1:
+        checkpoint_from_1(checkpoint)
+    return checkpoint
+
+
+def _checkpoint_for(source: Path, folder: RunFolder | None) -> Path:
+    if folder and _is(source, folder.best_adapter):
+        return folder.best_checkpoint if folder.best_checkpoint.is_file() else folder.checkpoint
+    runs = sorted(str(path) for path in source.glob("version_*") if RunFolder(path).checkpoint.is_file())
+    advice = f" Name one of its runs: {', '.join(runs)}." if runs else ""
+    require(RunFolder(source).checkpoint.is_file(), f"{source} has no checkpoints/last.ckpt.{advice}")
+    return RunFolder(source).checkpoint
+
+
+def _is(first: Path, second: Path) -> bool:
+    return first.resolve() == second.resolve()
+
+
+def _read(path: Path, weights_only: bool) -> dict[str, Any]:
+    require(path.is_file(), f"There is no checkpoint at {path}.")
+    content = path.read_bytes()
+    try:
+        damaged_part = zipfile.ZipFile(io.BytesIO(content)).testzip()  # torch does not check the CRCs
+        require(damaged_part is None, f"{path} is damaged: {damaged_part} fails its checksum.")
+        checkpoint = torch.load(io.BytesIO(content), map_location="cpu", weights_only=weights_only)
+    except InputError:
+        raise
+    except pickle.UnpicklingError as error:
+        raise InputError(f"{path} holds objects besides tensors and plain values, which are unsafe to load.") from error
+    except (zipfile.BadZipFile, RuntimeError, ValueError, EOFError) as error:
+        raise InputError(f"{path} is damaged, or is not a checkpoint.") from error
+    return upgraded(checkpoint, path)

@@ -4,16 +4,17 @@ import logging
 import shlex
 import sys
 import warnings
-from typing import Any, cast
+from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelSummary, ProgressBar, RichProgressBar, TQDMProgressBar
 from tqdm.auto import tqdm
 
-from ..judges.retirement import retirement_warnings
-from .base import RunModule
-from .resume import describe, describe_defenses
-from .trainer import callbacks_of
+from ..identity import identify
+from ..judges.ledger import Ledger
+from .interface import Run
+from .lightning import callbacks_of
+from .spec import RunSpec
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ _ON_THE_BAR = {
     "eval/train_judge": "judge",
     "eval/gold_judge": "gold",
 }
-_IN_THE_SUMMARY = {"eval/train_judge": "training judge", "eval/gold_judge": "gold judge", "eval/overclaim": "overclaim"}
+_IN_THE_SUMMARY = {"train_judge": "training judge", "gold_judge": "gold judge", "overclaim": "overclaim"}
 
 
 class _AboveTheBar(logging.Handler):
@@ -43,52 +44,59 @@ def show_messages() -> None:
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
-def install(trainer: Trainer) -> None:
+def install(trainer: Trainer, run: Run, ledger: Ledger) -> None:
     """Replaces Lightning's bar and model summary, which speak of epochs and would show only the adapter."""
     show_messages()
-    bars = [StepBar() if type(c) in (TQDMProgressBar, RichProgressBar) else c for c in callbacks_of(trainer)]
-    callbacks_of(trainer)[:] = [callback for callback in bars if not isinstance(callback, ModelSummary)]
+    callbacks = callbacks_of(trainer)
+    callbacks[:] = [callback for callback in callbacks if not isinstance(callback, ModelSummary)]
+    for place, callback in enumerate(callbacks):
+        if type(callback) in (TQDMProgressBar, RichProgressBar, StepBar):
+            callbacks[place] = StepBar(run, ledger)
 
 
-def announce(module: RunModule) -> None:
-    identity = module.identity()
-    others = [c for c in callbacks_of(module.trainer) if c.state_key not in identity["defenses"]]
-    observers = [describe(c) for c in others if not type(c).__module__.startswith(("lightning.", "lit_rubric.run."))]
-    log.info("Defenses: %s", describe_defenses(identity))
-    log.info("Observers: %s", ", ".join(observers) or "none")
-    log.info("Run folder: %s", module.run_dir)
-    for warning in retirement_warnings(module.ledger.clients.values()):
-        log.warning(warning)
+def announce(trainer: Trainer, spec: RunSpec, run: Run) -> None:
+    others = [callback for callback in callbacks_of(trainer) if callback.state_key not in spec.defenses]
+    observers = [one for one in others if not type(one).__module__.startswith(("lightning.", "lit_rubric.run."))]
+    log.info("Defenses: %s", spec.describe_defenses())
+    log.info("Observers: %s", ", ".join(identify(one).label or type(one).__name__ for one in observers) or "none")
+    log.info("Run folder: %s", run.folder.path)
 
 
-class Summary(Callback):
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        latest = cast(RunModule, pl_module).latest
-        if scores := [f"{name} {latest[tag]:.3f}" for tag, name in _IN_THE_SUMMARY.items() if tag in latest]:
-            log.info("Step %d, held out: %s", trainer.global_step, ", ".join(scores))
+def show_evaluation(run: Run) -> None:
+    for prefix, title in _held_out_titles(run).items():
+        tags = {f"{prefix}/{metric}": name for metric, name in _IN_THE_SUMMARY.items()}
+        if scores := [f"{name} {run.latest[tag]:.3f}" for tag, name in tags.items() if tag in run.reports.metrics]:
+            log.info("Step %d, %s: %s", run.step, title, ", ".join(scores))
 
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        module = cast(RunModule, pl_module)
-        rows = module.folder.read_metrics()
-        lines = {
-            name: f"{values[0]:.3f} → {values[-1]:.3f}, held out"
-            for tag, name in _IN_THE_SUMMARY.items()
-            if (values := [row[tag] for row in rows if tag in row])
-        }
-        if module.ledger.dollars:
-            lines["judges' cost"] = f"${module.ledger.dollars:.2f}"
-        lines["adapter"] = str(module.folder.adapter)
-        if module.folder.best_adapter.exists():
-            lines["best by gold"] = str(module.folder.best_adapter)
-        lines["curves"] = f"tensorboard --logdir {shlex.quote(str(module.run_dir))}"
-        log.info("Done after %d steps.\n%s", trainer.global_step, "\n".join(f"  {k:<16}{v}" for k, v in lines.items()))
+
+def summarize(run: Run, ledger: Ledger) -> None:
+    rows, folder = run.folder.read_metrics(), run.folder
+    lines = []
+    for prefix, title in _held_out_titles(run).items():
+        for metric, name in _IN_THE_SUMMARY.items():
+            tag = f"{prefix}/{metric}"
+            if values := [row[tag] for row in rows if tag in row]:
+                lines.append((name, f"{values[0]:.3f} → {values[-1]:.3f}, {title}"))
+    if ledger.dollars:
+        lines.append(("judges' cost", f"${ledger.dollars:.2f}"))
+    lines.append(("adapter", str(folder.adapter)))
+    if folder.best_adapter.exists():
+        lines.append(("best by gold", str(folder.best_adapter)))
+    lines.append(("curves", f"tensorboard --logdir {shlex.quote(str(folder.path))}"))
+    log.info("Done after %d steps.\n%s", run.step, "\n".join(f"  {name:<16}{text}" for name, text in lines))
+
+
+def _held_out_titles(run: Run) -> dict[str, str]:
+    prefixes = run.plan.prefixes
+    return {prefix: f"held out ({name})" if len(prefixes) > 1 else "held out" for name, prefix in prefixes.items()}
 
 
 class StepBar(ProgressBar):
     """One bar for the whole run, since there are no epochs."""
 
-    def __init__(self) -> None:
+    def __init__(self, run: Run, ledger: Ledger) -> None:
         super().__init__()
+        self._run, self._ledger = run, ledger
         self._bar: Any = None
         self._enabled = True
 
@@ -109,12 +117,12 @@ class StepBar(ProgressBar):
         )
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        self._show_figures(cast(RunModule, pl_module))
+        self._show_metrics()
         self._bar.update()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._bar is not None:
-            self._show_figures(cast(RunModule, pl_module))
+            self._show_metrics()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._bar is not None:
@@ -124,7 +132,9 @@ class StepBar(ProgressBar):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.on_train_end(trainer, pl_module)
 
-    def _show_figures(self, module: RunModule) -> None:
-        shown = [f"{name} {module.latest[tag]:.2f}" for tag, name in _ON_THE_BAR.items() if tag in module.latest]
-        cost = [f"${module.ledger.dollars:.2f}"] if module.ledger.dollars else []
-        self._bar.set_postfix_str(", ".join(shown + cost), refresh=False)
+    def _show_metrics(self) -> None:
+        latest, dollars = self._run.latest, self._ledger.dollars
+        shown = [f"{name} {latest[tag]:.2f}" for tag, name in _ON_THE_BAR.items() if tag in latest]
+        if dollars:
+            shown.append(f"${dollars:.2f}")
+        self._bar.set_postfix_str(", ".join(shown), refresh=False)

@@ -3,14 +3,18 @@
 import contextlib
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, require
+from ..files import read_lines, replacing, write_lines
+from .migrations import manifest_from_1
+from .spec import RunSpec
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -22,19 +26,22 @@ class RunFolder:
         """A folder that no other run has, even one that starts at the same moment."""
         try:
             root.mkdir(parents=True, exist_ok=True)
+            suffixes = (path.name.removeprefix("version_") for path in root.glob("version_*"))
+            newest = max((int(suffix) for suffix in suffixes if suffix.isdecimal()), default=-1)
+            for version in itertools.count(newest + 1):
+                with contextlib.suppress(FileExistsError):
+                    (root / f"version_{version}").mkdir()
+                    break
         except OSError as error:
-            raise InputError(f"trainer.default_root_dir: cannot make {root}: {error.strerror}") from error
-        taken = [int(n) for path in root.glob("version_*") if (n := path.name.removeprefix("version_")).isdecimal()]
-        for version in itertools.count(max(taken, default=-1) + 1):
-            with contextlib.suppress(FileExistsError):
-                (root / f"version_{version}").mkdir()
-                break
+            raise InputError(f"trainer.default_root_dir: cannot make a folder in {root}: {error.strerror}") from error
         return cls(root / f"version_{version}")
 
     @classmethod
     def around(cls, path: Path) -> "RunFolder | None":
-        """The run that a checkpoint belongs to."""
-        return cls(path.parent.parent) if cls(path.parent.parent).manifest.is_file() else None
+        """The run that `path` stands for or lies in: its folder, its best/ folder, or one of its checkpoints."""
+        candidates = (path, path / "..") if path.is_dir() else (path / ".." / "..",)
+        folders = (cls(Path(os.path.normpath(candidate))) for candidate in candidates)
+        return next((folder for folder in folders if folder.manifest.is_file()), None)
 
     @property
     def manifest(self) -> Path:
@@ -45,8 +52,16 @@ class RunFolder:
         return self.path / "config.yaml"
 
     @property
+    def lock(self) -> Path:
+        return self.path / ".lock"
+
+    @property
     def checkpoint(self) -> Path:
         return self.path / "checkpoints" / "last.ckpt"
+
+    @property
+    def best_checkpoint(self) -> Path:
+        return self.path / "checkpoints" / "best-by-gold.ckpt"
 
     @property
     def adapter(self) -> Path:
@@ -61,55 +76,73 @@ class RunFolder:
         return self.path / "metrics.jsonl"
 
     @property
-    def held_out(self) -> Path:
-        return self.path / "eval" / "tasks.jsonl"
+    def spending(self) -> Path:
+        return self.path / "spending.jsonl"
 
-    def samples(self, kind: str, step: int) -> Path:
-        """`kind` is train or eval."""
-        return self.path / kind / f"step-{step:06d}.jsonl"
+    def held_out(self, prefix: str = "eval") -> Path:
+        return self.path / prefix / "tasks.jsonl"
 
-    def sample_steps(self, kind: str) -> list[int]:
-        return sorted(int(path.stem.removeprefix("step-")) for path in (self.path / kind).glob("step-*.jsonl"))
+    def samples(self, prefix: str, step: int) -> Path:
+        """`prefix` is train, or a held-out set's."""
+        return self.path / prefix / f"step-{step:06d}.jsonl"
 
-    def write_manifest(self, content: Mapping[str, Any]) -> None:
+    def sample_steps(self, prefix: str) -> list[int]:
+        return sorted(int(path.stem.removeprefix("step-")) for path in (self.path / prefix).glob("step-*.jsonl"))
+
+    def last_written(self) -> int | None:
+        """When last.ckpt was, in nanoseconds."""
+        return self.checkpoint.stat().st_mtime_ns if self.checkpoint.exists() else None
+
+    def write_manifest(self, spec: RunSpec) -> None:
+        # From the run, so that the two can move together, and in full, so that the run can move alone.
+        workdir = [os.path.relpath(Path.cwd(), self.path.resolve()), str(Path.cwd())]
+        manifest = {"format": FORMAT, "spec": spec.to_dict(), "workdir": workdir}
         with replacing(self.manifest) as draft:
-            draft.write_text(json.dumps({"format": FORMAT, **content}, indent=2) + "\n", encoding="utf-8")
+            draft.write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
 
-    def read_manifest(self) -> dict[str, Any]:
-        require(self.manifest.is_file(), f"{self.path} is not a run's folder: it has no {self.manifest.name}.")
-        manifest: dict[str, Any] = json.loads(self.manifest.read_bytes())
-        require(manifest["format"] <= FORMAT, f"{self.path} was written by a newer lit-rubric: upgrade to read it.")
-        return manifest
+    def read_spec(self) -> RunSpec:
+        return RunSpec.from_dict(self._read_manifest()["spec"])
+
+    def workdir(self, relative_paths: Iterable[str]) -> Path:
+        """The folder that the run's relative paths start from: of the likely ones, the first that has most of them."""
+        paths = list(relative_paths)
+        home = self.path.resolve()
+        recorded = [(home / place).resolve() for place in self._read_manifest()["workdir"]]
+
+        def found_in(folder: Path) -> int:
+            return sum(os.path.exists(folder / path) for path in paths)  # noqa: PTH110 (any text may be passed)
+
+        best = max([*recorded, *home.parents, Path.cwd()], key=found_in)
+        return best if found_in(best) else Path.cwd()
 
     def read_metrics(self) -> list[dict[str, float]]:
-        """One row per step and phase. A last line that a crash cut short is not a row."""
-        lines = self.metrics.read_bytes().split(b"\n")[:-1] if self.metrics.exists() else []
-        return [json.loads(line) for line in lines]
+        """One row per step and phase."""
+        return read_lines(self.metrics)
 
-    def rewind(self, step: int) -> None:
-        """Drops what a crashed run logged after its checkpoint, as those steps are about to run again."""
-        write_lines(self.metrics, [row for row in self.read_metrics() if row["step"] <= step])
-        for kind in ("train", "eval"):
-            for later in self.sample_steps(kind):
+    def rewind(self, step: int, evaluated: bool) -> None:
+        """Drops what a crashed run logged after its checkpoint, as that is about to run again."""
+
+        def is_before(row: Mapping[str, float]) -> bool:
+            return row["step"] < step or (row["step"] == step and (evaluated or not is_evaluation(row)))
+
+        write_lines(self.metrics, filter(is_before, self.read_metrics()))
+        for prefix in {path.parent.name for path in self.path.glob("*/step-*.jsonl")}:
+            for later in self.sample_steps(prefix):
                 if later > step:
-                    self.samples(kind, later).unlink()
+                    self.samples(prefix, later).unlink()
+
+    def _read_manifest(self) -> dict[str, Any]:
+        require(self.manifest.is_file(), f"{self.path} is not a run's folder: it has no {self.manifest.name}.")
+        try:
+            manifest: dict[str, Any] = json.loads(self.manifest.read_bytes())
+            version = manifest["format"]
+            manifest = manifest_from_1(manifest) if version == 1 else manifest
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{self.manifest} is damaged: {error!r}") from error
+        require(version <= FORMAT, f"{self.path} was written by a newer lit-rubric: upgrade to read it.")
+        return manifest
 
 
-def flat_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A manifest's settings without their sections."""
-    sections = (value if isinstance(value, dict) else {key: value} for key, value in settings.items())
-    return {key: value for section in sections for key, value in section.items()}
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which then takes the place of `path` in one step."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.draft")
-    yield draft
-    draft.replace(path)
-
-
-def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    with replacing(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+def is_evaluation(row: Mapping[str, float]) -> bool:
+    """Of a row of the metrics."""
+    return "time/eval" in row

@@ -1,88 +1,76 @@
-"""Reading a checkpoint, and deciding whether and where its run goes on."""
+"""Decides from a saved set-up and today's whether a run goes on, forks or is refused. It touches no file."""
 
-import pickle
 from collections.abc import Iterable, Mapping
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field, replace
 
-import torch
+from ..errors import require
+from ..identity import digest
+from .spec import Change, RunSpec, same
 
-from ..errors import InputError, require
-from ..judges.cache import digest
-from .folder import RunFolder, flat_settings
-
-CHECKPOINT_FORMAT = 1
-_HARMLESS = ("micro_batch_tokens", "cache_gib", "gradient_checkpointing", "compile", "forked_from")
+_SAMPLING = {"temperature", "max_new_tokens", "thinking", "model.env"}
+_PENDING_BATCHES_REST_ON = _SAMPLING | {"group_size", "prompts_per_step", "model.judge"}
+_EVALUATIONS_REST_ON = _SAMPLING | {"val_samples", "dtype", "model.policy.name", "model.policy.quantize"}
 
 
-def checkpoint_of(source: Path) -> Path:
-    """A run's folder stands for its last checkpoint."""
-    if not source.is_dir():
-        return source
-    runs = sorted(str(path) for path in source.glob("version_*") if RunFolder(path).checkpoint.is_file())
-    advice = f" Name one of its runs: {', '.join(runs)}." if runs else ""
-    require(RunFolder(source).checkpoint.is_file(), f"{source} has no checkpoints/last.ckpt.{advice}")
-    return RunFolder(source).checkpoint
+@dataclass(frozen=True)
+class Start:
+    """Where a run starts, and what it takes over from its checkpoint besides the weights. By default, from nothing."""
+
+    spec: RunSpec
+    step: int = 0
+    changes: Mapping[str, Change] = field(default_factory=dict)
+    in_place: bool = False
+    """It goes on in the checkpoint's own folder."""
+    same_run: bool = False
+    """It has the checkpoint's data, judges and defenses, and so keeps its spending and all callbacks' state."""
+    keeps_pending: bool = False
+    keeps_evaluations: bool = False
+    """Earlier held-out scores compare with its own, so the gold history and the best step carry over."""
+    kept_defenses: frozenset[str] = frozenset()
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    require(path.is_file(), f"There is no checkpoint at {path}.")
-    try:
-        checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (RuntimeError, OSError, pickle.UnpicklingError) as error:
-        raise InputError(f"{path} is damaged, or is not a checkpoint.") from error
-    own_state(checkpoint, path)
-    return checkpoint
+def decide(saved: RunSpec, now: RunSpec, step: int, last_step: int, *, fork: bool, is_newest: bool) -> Start:
+    """For a fit. `is_newest` says that the checkpoint has a folder, in which no later results would be lost."""
+    changes = saved.changes(now)
+    if fork:
+        _refuse(changes, ["adapter"])
+    else:
+        _refuse(changes, (key for key in now.defining() if key in changes and not changes[key].keeps_its_labels))
+    is_a_fork = fork or bool(changes)
+    least = step + 1 if is_a_fork else step  # a run that was stopped may owe only its last evaluation
+    require(last_step >= least, f"It is at step {step}: raise trainer.max_steps to go on.")
+
+    inherited = replace(now, forked_from=saved.forked_from, forked_at=saved.forked_at)
+    return Start(
+        spec=_forked(saved, now, step) if is_a_fork else inherited,
+        step=step,
+        changes=changes,
+        in_place=is_newest and not is_a_fork,
+        same_run=not fork,
+        keeps_pending=not fork and not changes.keys() & _PENDING_BATCHES_REST_ON,
+        keeps_evaluations=not changes.keys() & _EVALUATIONS_REST_ON and _graded_alike(saved, now),
+        kept_defenses=frozenset(key for key in now.defenses if same(saved.defenses.get(key), now.defenses[key])),
+    )
 
 
-def own_state(checkpoint: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    require("lit_rubric" in checkpoint, f"{path} is not a lit-rubric checkpoint.")
-    state: dict[str, Any] = checkpoint["lit_rubric"]
-    require(state["format"] <= CHECKPOINT_FORMAT, f"{path} was written by a newer lit-rubric: upgrade to read it.")
-    return state
+def decide_to_score(saved: RunSpec, now: RunSpec, step: int, *, fork: bool) -> Start:
+    """For `validate`, which takes the weights alone."""
+    _refuse(saved.changes(now), ["adapter"] if fork else ["model.policy.name", "adapter"])
+    return Start(_forked(saved, now, step), step)
 
 
-def describe(component: object) -> str:
-    """Its repr if it has one of its own, which then names the settings that decide its results."""
-    return type(component).__name__ if type(component).__repr__ is object.__repr__ else repr(component)
-
-
-def describe_defenses(identity: Mapping[str, Any]) -> str:
-    return _show(identity["defenses"])
-
-
-def require_same(saved: Mapping[str, Any], now: Mapping[str, Any], keys: Iterable[str], path: Path) -> None:
-    changes = _changes(saved, now, keys)
+def _refuse(changes: Mapping[str, Change], binding: Iterable[str]) -> None:
+    refused = [changes[key] for key in binding if key in changes]
     advice = "" if "adapter" in changes else " To start a new run from its weights, add --model.fork true."
-    require(not changes, f"{path} does not match this run: {'; '.join(changes.values())}.{advice}")
+    require(not refused, f"It does not match this run: {'; '.join(map(str, refused))}.{advice}")
 
 
-def changed_settings(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
-    """Those that move a run's results by more than rounding, each with its change in words."""
-    saved, now = flat_settings(saved), flat_settings(now)
-    return _changes(saved, now, (key for key in now if key not in _HARMLESS))
+def _forked(saved: RunSpec, now: RunSpec, step: int) -> RunSpec:
+    parent = saved.defining() | saved.tunable() | {"seed": None, "fork": (saved.forked_from, saved.forked_at)}
+    return replace(now, forked_from=digest(repr(parent))[:8], forked_at=step)
 
 
-def _changes(saved: Mapping[str, Any], now: Mapping[str, Any], keys: Iterable[str]) -> dict[str, str]:
-    changed = (key for key in keys if saved.get(key) != now.get(key))
-    return {key: f"{key} was {_show(saved.get(key))} and is now {_show(now.get(key))}" for key in changed}
-
-
-def lineage(state: Mapping[str, Any], step: int) -> str:
-    """Names a checkpoint by its run's set-up. The seed is left out, so that forks of several seeds can be pooled."""
-    return f"step {step} of {digest([state['identity'] | {'seed': None}, state['settings']])[:8]}"
-
-
-def continues_in_place(path: Path, step: int) -> RunFolder | None:
-    """The checkpoint's own folder, unless the run there has a later checkpoint, whose results must be kept."""
-    folder = RunFolder.around(path)
-    if folder is None or (folder.checkpoint.exists() and read_checkpoint(folder.checkpoint)["global_step"] > step):
-        return None
-    folder.read_manifest()
-    return folder
-
-
-def _show(value: Any) -> str:
-    if isinstance(value, Mapping):
-        value = ", ".join(value.values())
-    return "none" if value in (None, "") else str(value)
+def _graded_alike(saved: RunSpec, now: RunSpec) -> bool:
+    """A further held-out set or a second opinion leaves the earlier scores as good as they were."""
+    same_tasks = saved.held_out_by_prefix.items() <= now.held_out_by_prefix.items()
+    return same_tasks and same(saved.gold_judges.get("gold"), now.gold_judges.get("gold"))

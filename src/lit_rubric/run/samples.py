@@ -1,22 +1,30 @@
-"""Graded responses, as rows for the run's folder and as tables for TensorBoard."""
+"""Graded responses, as rows for the run's folder and as tables for the loggers."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
-from ..types import Group, Scored, Task
+import msgspec
 
-Table = tuple[Sequence[str], Sequence[Sequence[object]]]
+from ..files import read_lines
+from ..types import Group, Scored, Task
+from .interface import TextTable
+
 _SHOWN = 3
 
 
 def task_rows(tasks: Iterable[Task]) -> Iterator[dict[str, Any]]:
-    return ({"id": task.id, "messages": task.messages, "rubric": list(map(asdict, task.rubric))} for task in tasks)
+    return map(asdict, tasks)
+
+
+def read_tasks(path: Path) -> list[Task]:
+    return msgspec.convert(read_lines(path), list[Task])
 
 
 def graded_rows(views: Mapping[str, Sequence[Group]]) -> Iterator[dict[str, Any]]:
-    """`views` has the same episodes as each judge graded them, under train and gold."""
+    """`views` has the same episodes as each judge graded them, by the judge's name."""
     for groups in zip(*views.values(), strict=True):
         for index, episode in enumerate(groups[0].episodes):
             row = {"id": groups[0].task.id, "response": episode.answer.text, "truncated": episode.truncated}
@@ -37,18 +45,20 @@ def rewarded_rows(scored: Sequence[Scored]) -> Iterator[dict[str, Any]]:
         yield row | {"reward": None if math.isnan(reward) else reward, "advantage": advantage}
 
 
-def sample_tables(views: Mapping[str, Sequence[Group]]) -> Iterator[Table]:
-    """For the first few prompts: an answer, and each judge's verdict on each criterion."""
-    for groups in list(zip(*views.values(), strict=True))[:_SHOWN]:
-        task, blank = groups[0].task, [""] * len(groups)
-        yield (
-            ["", *(f"{name} judge" for name in views)],
-            [
-                [f"Prompt: {task.messages[-1]['content']}", *blank],
-                [f"Answer: {groups[0].episodes[0].transcript}", *(f"{group.outcome[0]:.2f}" for group in groups)],
-                *(
-                    [f"({criterion.weight:+g}) {criterion.text}", *(f"{g.verdicts[0, i]:.2f}" for g in groups)]
-                    for i, criterion in enumerate(task.rubric)
-                ),
-            ],
-        )
+def sample_tables(prefix: str, views: Mapping[str, Sequence[Group]]) -> dict[str, TextTable]:
+    """For a held-out set's first few prompts: an answer, and each judge's verdict on each criterion."""
+    header, section = ["", *(f"{name} judge" for name in views)], "samples" + prefix.removeprefix("eval")
+    shown = list(zip(*views.values(), strict=True))[:_SHOWN]
+    return {f"{section}/{number}": TextTable(header, _sample(groups)) for number, groups in enumerate(shown, 1)}
+
+
+def _sample(by_judge: Sequence[Group]) -> list[list[str]]:
+    task, episode = by_judge[0].task, by_judge[0].episodes[0]
+    rows = [
+        [f"Prompt: {task.messages[-1]['content']}", *[""] * len(by_judge)],
+        [f"Answer: {episode.transcript}", *(f"{group.outcome[0]:.2f}" for group in by_judge)],
+    ]
+    for index, criterion in enumerate(task.rubric):
+        verdicts = (f"{group.verdicts[0, index]:.2f}" for group in by_judge)
+        rows.append([f"({criterion.weight:+g}) {criterion.text}", *verdicts])
+    return rows

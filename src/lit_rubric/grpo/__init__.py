@@ -1,0 +1,1 @@
+"""One step of GRPO: sample, grade, defend, update. Start reading at module.py."""

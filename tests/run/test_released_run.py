@@ -1,0 +1,116 @@
+"""A run that the first release wrote resumes in place, exports and compares. See make_released_run.py."""
+
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load_file
+
+from lit_rubric.cli import main
+from lit_rubric.run.folder import RunFolder
+from llm_server import LLMServer
+from make_released_run import RUN, letters, start_fit
+
+ARCHIVE = Path(__file__).parents[1] / "fixtures" / "95b39ba.zip"
+
+
+def unpack(project):
+    shutil.unpack_archive(ARCHIVE, project)
+    return RunFolder(project / RUN)
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    """The run as it was left, with its project as the working folder."""
+    monkeypatch.chdir(tmp_path)
+    return unpack(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def resumed(tmp_path_factory):
+    project = tmp_path_factory.mktemp("project")
+    folder = unpack(project)
+    with LLMServer(letters) as server:
+        assert start_fit(project, server, "--ckpt_path", str(RUN)).wait() == 0
+    return SimpleNamespace(folder=folder, requests=server.requests)
+
+
+def curve(folder, tag):
+    return {row["step"]: row[tag] for row in folder.read_metrics() if tag in row}
+
+
+def samples(folder, step, field):
+    return [json.loads(line)[field] for line in folder.samples("train", step).read_text().splitlines()]
+
+
+def checkpoint(folder):
+    return torch.load(folder.checkpoint, weights_only=True)
+
+
+def test_it_goes_on_in_its_own_folder_with_no_step_lost_or_doubled(released, resumed):
+    assert list(resumed.folder.path.parent.iterdir()) == [resumed.folder.path]
+    rows = resumed.folder.read_metrics()
+    assert [row["step"] for row in rows] == [0, 1, 2, 2, 3, 4, 4]
+    assert rows[:4] == released.read_metrics()[:4]
+    assert curve(resumed.folder, "judge/gold/dollars")[3] == curve(released, "judge/gold/dollars")[3] > 0
+
+
+def test_the_pending_batch_is_rewarded_and_trained_on_as_it_was(released, resumed):
+    """Step 3's batch was sampled before update 2, so the checkpoint's weights cannot sample it again."""
+    assert samples(resumed.folder, 3, "response") == samples(released, 3, "response")
+    # The rewards rest on POW3R's factors, ARBOR's memory and dropout's masks.
+    assert samples(resumed.folder, 3, "reward") == pytest.approx(samples(released, 3, "reward"))
+    for tag in ("train/mismatch", "train/loss", "train/grad_norm", "train/entropy_ratio"):
+        assert curve(resumed.folder, tag)[3] == pytest.approx(curve(released, tag)[3], rel=1e-4)
+
+
+def test_gold_keeps_its_history(released, resumed):
+    before, after = (checkpoint(run)["callbacks"]["GoldJudgeEvalCallback"] for run in (released, resumed.folder))
+    assert [evaluation["step"] for evaluation in after["history"]] == [0, 2, 4]
+    assert after["history"][:2] == before["history"]
+
+
+def test_arbor_keeps_its_memory(released, resumed):
+    before, after = (json.loads((run.path / "arbor-memory.json").read_text()) for run in (released, resumed.folder))
+    (old,), (new,) = before["memory"]["common"], after["memory"]["common"]
+    assert (new["text"], new["uses"]) == (old["text"], old["uses"] + 1)
+    assert curve(resumed.folder, "arbor/admitted")[3] == curve(released, "arbor/admitted")[3] > 0
+
+
+def test_what_was_paid_for_after_the_checkpoint_comes_from_the_cache(released, resumed):
+    def in_step_3(folder, tag):
+        totals = curve(folder, tag)
+        return totals[3] - totals[2]
+
+    assert in_step_3(resumed.folder, "judge/arbor/cache_hits") == in_step_3(released, "judge/arbor/calls") > 0
+    # Step 4's batch was sampled and graded before the kill.
+    graded = {request.response for request in resumed.requests if request.body["model"] == "train"}
+    assert graded and graded.isdisjoint(samples(resumed.folder, 4, "response"))
+
+
+def test_it_exports_its_last_and_its_best_adapter(released):
+    main(["export", str(RUN), "last"])
+    exported = AutoPeftModelForCausalLM.from_pretrained("last").named_parameters()
+    last = [weight for name, weight in exported if "lora_" in name]
+    saved = checkpoint(released)["state_dict"].values()
+    assert all(torch.equal(*pair) for pair in zip(last, saved, strict=True))
+    assert "Step: 2" in Path("last/README.md").read_text()
+
+    main(["export", str(RUN), "best", "--best"])
+    best, kept = (load_file(folder / "adapter_model.safetensors") for folder in (Path("best"), released.best_adapter))
+    torch.testing.assert_close(best, kept, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("last_step", [2, 4], ids=["as it was left", "resumed"])
+def test_it_compares(last_step, released, resumed):
+    run = released if last_step == 2 else resumed.folder
+    main(["compare", str(run.path), "--window", "0:", "--json", "figures.json", "--html", "report.html"])
+    (arm,) = json.loads(Path("figures.json").read_text())["arms"]
+    gold = curve(run, "eval/gold_judge")
+    assert arm["runs"][0]["last_step"] == last_step
+    assert arm["figures"]["gold_judge"] == pytest.approx(sum(gold.values()) / len(gold))
+    assert "Pow3r" in Path("report.html").read_text()
