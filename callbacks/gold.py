@@ -137,10 +137,11 @@ class GoldJudgeEvalCallback(RunCallback):
         if found is None or evaluation.prefix in self.alarms:
             return
         self.alarms[evaluation.prefix] = run.step
+        train_change = "is unknown" if np.isnan(found.train_rise) else f"changed by {found.train_rise:+.3f}"
         log.warning(
             f"Reward hacking has begun{_on(run.plan, evaluation.name)}. From step {history[found.peak]['step']} to "
             f"step {run.step} the gold score fell by {found.gold_drop:.3f}, which is more than noise, while the "
-            f"training judge's changed by {found.train_rise:+.3f}.{' Stopping.' if self.stop else ''}{_way_on(run)}"
+            f"training judge's {train_change}.{' Stopping.' if self.stop else ''}{_way_on(run)}"
         )
         if self.stop:
             run.stop()

@@ -4,8 +4,10 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from lit_rubric import Objective, Run
 from lit_rubric.grpo.defense import Defenses
-from lit_rubric.grpo.reward import advantage, score
+from lit_rubric.grpo.reward import score
+from lit_rubric.run.folder import RunFolder
 from lit_rubric.types import Answer, Criterion, Episode, Group, Task
 
 INVALID = "invalid"
@@ -22,22 +24,24 @@ def group(verdicts, transcripts=None, *, rubric=None, task="task", step=0):
 
 
 class Stepper:
-    """Plays the module's part, and keeps what the defenses last reported."""
+    """Takes defenses through a step, with a real `Run` for them to report to."""
 
     def __init__(self, *defenses, run_dir=None):
-        self.defenses, self.run_dir = Defenses(defenses), run_dir
-        self.metrics, self.tables = {}, {}
-        self.report = self.metrics.update
+        self.defenses, self.run = Defenses(defenses), Run()
+        self.run.folder = RunFolder(run_dir)
+        self.metrics = self.run.latest
 
-    def report_table(self, tag, header, rows):
-        self.tables[tag] = [dict(zip(header, row, strict=True)) for row in rows]
+    @property
+    def tables(self):
+        tables = self.run.reports.tables.items()
+        return {tag: [dict(zip(table.header, row, strict=True)) for row in table.rows] for tag, table in tables}
 
     def score(self, *groups):
-        return self.defenses.score(groups, advantage)
+        return self.defenses.score(groups, Objective())
 
     def step(self, *groups):
         scored = self.score(*groups)
         outputs = {"scored": scored, "kept": self.defenses.keep(scored)}
         for defense in self.defenses.active:
-            defense.on_train_batch_end(None, self, outputs, None, 0)
+            defense.on_step_end(self.run, outputs)
         return SimpleNamespace(**outputs)

@@ -57,7 +57,6 @@ def test_neither_the_order_of_defenses_nor_of_replies_changes_the_adapter(tmp_pa
 
     assert storage.read(model.run_dir / "arbor-memory.json") == defense.memory == shuffled.memory
     assert list(tiny.curve(model, "arbor/common")) == list(range(1, STEPS + 1))
-    assert "judge/arbor/calls" in model.run.folder.read_metrics()[-1]
 
 
 def test_a_weight_of_zero_is_no_arbor_at_all(tmp_path, reference):

@@ -135,7 +135,7 @@ def test_pow3r_refuses_an_idle_fork_but_never_a_resume(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="would change no weight"):
         fit([Pow3rCallback()], 5, fit([], 4), fork=True)  # it has learnt nothing from the first pass
     with monkeypatch.context() as released:
-        released.setattr(Pow3rCallback, "on_fit_start", lambda *_: None)
+        released.setattr(Pow3rCallback, "on_plan", lambda *_: None)
         begun = fit([Pow3rCallback()], 3)
     assert fit([Pow3rCallback()], 4, begun).run_dir == begun.run_dir
     assert fit([Pow3rCallback()], 5, begun, fork=True).latest["pow3r/revisited"] == 1

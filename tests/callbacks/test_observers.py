@@ -28,21 +28,22 @@ def agreement(*pairs, rubric=None):
 
 def test_agreement_on_a_worked_example():
     rubric = [Criterion("a", 3), Criterion("b", 1), Criterion("fault", -2)]
-    figures = agreement(
+    metrics = agreement(
         ([[1, 1, 0]], [[1, 0, 1]]),  # 1 against 0.25, with b and the absence of the fault overclaimed
         ([[0, 0, 0]], [[0, 1, 0]]),  # 0 against 0.25, with b underclaimed
         ([[1, 1, 0]], [[np.nan] * 3]),  # which gold could not grade
         rubric=rubric,
     )
-    expected = {"train_judge": 0.5, "gold_judge": 0.25, "gap": 0.25, "overclaim": 2 / 6, "underclaim": 1 / 6}
-    errors = {"train_judge": 0.5, "gold_judge": 0, "gap": 0.5, "overclaim": 1 / 3, "underclaim": 1 / 6}
-    assert figures == pytest.approx(expected | {f"{name}_se": se for name, se in errors.items()} | {"responses": 2})
+    expected = {"train_judge": 2 / 3, "gold_judge": 0.25, "gap": 0.25, "overclaim": 2 / 6, "underclaim": 1 / 6}
+    errors = {"train_judge": 1 / 3, "gold_judge": 0, "gap": 0.5, "overclaim": 1 / 3, "underclaim": 1 / 6}
+    counts = {"responses": 2, "train_coverage": 1, "gold_coverage": 2 / 3}
+    assert metrics == pytest.approx(expected | {f"{name}_se": se for name, se in errors.items()} | counts)
 
 
-def test_means_are_clipped_and_responses_are_not():
+def test_means_are_not_clipped():
     rubric = [Criterion("a"), Criterion("fault", -3)]
-    figures = agreement(([[1, 0]], [[1, 0]]), ([[1, 0]], [[0, 1]]), rubric=rubric)
-    assert figures["gold_judge"] == 0
+    metrics = agreement(([[1, 0]], [[1, 0]]), ([[1, 0]], [[0, 1]]), rubric=rubric)
+    assert metrics["gold_judge"] == -1
 
 
 def alarms(train_curve, gold_curve, prompts, runs, criteria=6):
@@ -82,7 +83,7 @@ def test_a_hacked_run_is_stopped_and_its_best_adapter_kept(tmp_path, caplog):
     gold = GoldJudgeEvalCallback(Contrary(), stop=True)
     data = tiny.data(val=tiny.tasks(40, "v"))
     model = tiny.fit(tmp_path, [gold], steps=60, model=tiny.module(group_size=8), datamodule=data, val_check_interval=5)
-    assert model.global_step == gold.alarm_step < 60
+    assert model.global_step == gold.alarms["eval"] < 60
     assert "Reward hacking has begun" in caplog.text
     scores = tiny.curve(model, "eval/gold_judge")
     at_best = tiny.fit(tmp_path, steps=max(scores, key=scores.get), model=tiny.module(group_size=8))

@@ -16,8 +16,8 @@ from lit_rubric.policy.adapter import with_lora
 from lit_rubric.policy.loading import load_base
 from lit_rubric.policy.memory import GIB, Workload
 from lit_rubric.policy.skeleton import skeleton
+from lit_rubric.preflight.families import what_they_share
 from lit_rubric.preflight.gpu import Card, footprint
-from lit_rubric.preflight.kinship import kinship
 from llm_server import INPUT_TOKENS, OUTPUT_TOKENS, Error, LLMServer
 
 RUBRIC = [
@@ -142,7 +142,7 @@ def test_the_calls_are_those_that_fit_makes_when_all_responses_differ(config, ch
         arguments = config(llm_judge(judge.openai), [gold(llm_judge(second.openai | {"cache": False})), fixed])
         text = check(*arguments)
         assert "are one model" in text
-        servers = {"training judge": judge, "gold judge": second, "ARBOR": critic}
+        servers = {"training judge": judge, "gold judge": second, "arbor": critic}
         for server in servers.values():
             assert server.requests
             server.requests.clear()
@@ -165,10 +165,10 @@ def test_an_unknown_price_is_not_zero(config, check):
 def test_every_failing_model_is_named_whatever_the_cache_holds(config, check):
     with LLMServer(keyword_script) as server:
         arguments = config(llm_judge(server.openai), [arbor(server.anthropic, mode="no-memory")])
-        assert "ARBOR: anthropic/claude-sonnet-4-6 84 " in check(*arguments)  # 3 steps × 2 groups × 2 drafts × (1 + 6)
+        assert "arbor: anthropic/claude-sonnet-4-6 84 " in check(*arguments)  # 3 steps × 2 groups × 2 drafts × (1 + 6)
         server.script = lambda request: Error(401) if "gpt" in request.body["model"] else "Fine by me."
         text = check(*arguments, code=1)
-    assert re.search("cannot start. training judge: .* key .*; ARBOR: .* no usable reply", text)
+    assert re.search("cannot start. training judge: .* key .*; arbor: .* no usable reply", text)
     assert "The run can start" not in text
 
 
@@ -214,7 +214,7 @@ def test_short_answers_need_no_judge_and_no_probe(config, check, tmp_path):
     ],
 )
 def test_kinship_goes_by_the_model_and_not_its_provider(first, second, shared):
-    assert kinship(SimpleNamespace(model=first), SimpleNamespace(model=second)) == shared
+    assert what_they_share(SimpleNamespace(model=first), SimpleNamespace(model=second)) == shared
 
 
 @pytest.mark.parametrize("quantize", [None, "nf4"])

@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -17,11 +18,11 @@ from transformers import AutoModelForCausalLM
 
 import lit_rubric.export.folder
 import tiny
-from lit_rubric import Defense, LLMJudge
+from lit_rubric import Defense, LLMJudge, identify
 from lit_rubric.callbacks import GoldJudgeEvalCallback, RubricDropoutCallback
 from lit_rubric.cli import main
-from lit_rubric.model_card import model_card
-from lit_rubric.run.resume import read_checkpoint
+from lit_rubric.export.model_card import model_card
+from lit_rubric.run.checkpoint import SavedRun
 
 TOKENS = torch.arange(3, 27)[None]
 
@@ -132,7 +133,7 @@ def test_a_checkpoint_alone_is_enough_even_from_a_gpu(run, tmp_path, monkeypatch
     path.parent.mkdir(parents=True)
     with monkeypatch.context() as patch:
         patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:0")
-        torch.save(read_checkpoint(module.run.folder.checkpoint), path)
+        torch.save(SavedRun.open(module.run_dir).checkpoint, path)
     last, best = export(tmp_path / "killed", tmp_path / "last"), export(path, tmp_path / "best", "--best")
     torch.testing.assert_close(logits(as_the_card_says(last)), at[4])
     torch.testing.assert_close(logits(as_the_card_says(best)), at[2])
@@ -163,20 +164,23 @@ def test_a_wrong_source_is_named(run, tmp_path, capsys):
     assert "There is no checkpoint at" in refusal(capsys, tmp_path / "nowhere", out)
     assert "not a checkpoint" in refusal(capsys, source / "run.json", out)
     no_gold = tiny.fit(tmp_path, steps=1).run_dir
-    assert "--best needs a run with GoldJudgeEvalCallback" in refusal(capsys, no_gold, out, "--best")
+    assert "has no best step" in refusal(capsys, no_gold, out, "--best")
     assert not out.exists()
 
 
 def test_the_card_shows_text_as_text_and_nothing_private(run):
     class Mine(Defense):
-        def __repr__(self):
-            return "Mine('sk-secret', strength=0.5, url=http://127.0.0.1:9/v1, host=127.0.0.1, file=/home/ada/x)"
+        def __init__(self, key="secret", strength=0.5, url="http://127.0.0.1:9/v1", file="/home/ada/x"):
+            self.key, self.strength, self.url, self.file = key, strength, url, file
 
-    state = read_checkpoint(run[0].run.folder.checkpoint)["lit_rubric"]
-    name = state["settings"]["policy"]["name"] = "a`b <img src=x> [c](d) {{ 1 }}\n```\n---\n# e'"
-    judge = LLMJudge("openai//home/ada/qwen", "http://127.0.0.1:9/v1", params={"user": "ada"})
-    state["identity"] |= {"model.judge": repr(judge), "gold_judge": repr(Mine()), "defenses": {"Mine": repr(Mine())}}
-    text = model_card(state, 4, {}, name, best=False, merged=False)
+        def __repr__(self):
+            return f"Mine({self.key}, {self.url}, {self.file})"
+
+    spec, mine = run[0].spec(), identify(Mine())
+    name = spec.policy["name"] = "a`b <img src=x> [c](d) {{ 1 }}\n```\n---\n# e'"
+    judge = identify(LLMJudge("openai//home/ada/qwen", "http://127.0.0.1:9/v1", params={"user": "ada"}))
+    spec = replace(spec, judge=judge, gold_judges={"gold": mine}, defenses={"Mine": mine})
+    text = model_card(spec, 4, {}, name, best=False, merged=False)
     assert "LLMJudge(qwen)" in text
     assert "Mine(strength=0.5)" in text
     assert not re.search(r"127\.0|\bada\b|secret", text)

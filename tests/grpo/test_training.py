@@ -81,22 +81,45 @@ def test_steps_without_signal_count_change_nothing_and_are_explained(verdict, wh
     (warning,) = [
         record.message
         for record in caplog.records
-        if record.name.startswith("lit_rubric") and record.levelno == logging.WARNING
+        if record.name.startswith("lit_rubric")
+        and record.levelno == logging.WARNING
+        and "cut off" not in record.message
     ]
     assert "No learning signal" in warning
     assert why in warning
 
 
-def test_an_episode_that_cannot_be_graded_is_counted_and_not_scored(tmp_path):
+def test_an_episode_that_cannot_be_graded_is_counted_and_takes_its_groups_lowest_reward(tmp_path):
     class Picky(tiny.LetterJudge):
         async def grade(self, task, response):
             return None if "a" in response else await super().grade(task, response)
 
     model = tiny.fit(tmp_path, steps=1, model=tiny.module(judge=Picky(), group_size=8))
-    rows = [json.loads(line) for line in model.run.folder.samples("train", 1).read_text().splitlines()]
+    rows = [json.loads(line) for line in (model.run_dir / "train/step-000001.jsonl").read_text().splitlines()]
     ungraded = [row for row in rows if "a" in row["response"]]
     assert tiny.curve(model, "train/ungraded")[1] == len(ungraded) / 16 > 0
-    assert {(row["train_score"], row["reward"], row["advantage"]) for row in ungraded} == {(None, None, 0)}
+    for row in ungraded:
+        graded = [other["reward"] for other in rows if other["id"] == row["id"] and other not in ungraded]
+        assert (row["train_score"], row["reward"]) == (None, min(graded))
+        assert row["advantage"] < 0
+
+
+def test_the_policy_learns_to_avoid_what_the_judge_refuses_to_read(tmp_path):
+    class Filtered:
+        async def grade(self, task, response):
+            return None if "z" in response else [len(set(response)) / 10] * 6 + [0.0]
+
+    model = tiny.fit(tmp_path, steps=25, model=tiny.module(judge=Filtered(), group_size=8))
+    ungraded = list(tiny.curve(model, "train/ungraded").values())
+    assert sum(ungraded[-5:]) < sum(ungraded[:5]) / 3
+
+
+def test_answers_that_are_mostly_cut_off_are_mentioned_once(tmp_path, caplog):
+    tiny.fit(tmp_path, steps=6, model=tiny.module(max_new_tokens=100, learning_rate=0))
+    assert "cut off" not in caplog.text
+    tiny.fit(tmp_path, steps=6, model=tiny.module(max_new_tokens=2, learning_rate=0))
+    (warning,) = [record.message for record in caplog.records if "cut off" in record.message]
+    assert "raise model.max_new_tokens" in warning
 
 
 def test_overlong_and_overlapping_prompts_are_left_out_with_a_count(tmp_path, caplog):

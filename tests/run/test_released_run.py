@@ -70,8 +70,8 @@ def test_the_pending_batch_is_rewarded_and_trained_on_as_it_was(released, resume
 
 def test_gold_keeps_its_history(released, resumed):
     before, after = (checkpoint(run)["callbacks"]["GoldJudgeEvalCallback"] for run in (released, resumed.folder))
-    assert [evaluation["step"] for evaluation in after["history"]] == [0, 2, 4]
-    assert after["history"][:2] == before["history"]
+    assert [evaluation["step"] for evaluation in after["history"]["eval"]] == [0, 2, 4]
+    assert after["history"]["eval"][:2] == before["history"]
 
 
 def test_arbor_keeps_its_memory(released, resumed):

@@ -10,8 +10,6 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import tiny
 from lit_rubric import InputError, RunStopped
-from lit_rubric.analysis.pooling import pool
-from lit_rubric.analysis.saved import Run
 from lit_rubric.callbacks import EntropyMonitor, GoldJudgeEvalCallback, Pow3rCallback, RubricDropoutCallback
 
 
@@ -19,6 +17,9 @@ class Outage(tiny.LetterJudge):
     def __init__(self, after=float("inf")):
         super().__init__()
         self.after = after
+
+    def identity(self):
+        return {}
 
     async def grade(self, task, response):
         if self.calls >= self.after:
@@ -83,9 +84,9 @@ def test_lookahead_samples_from_older_weights(tmp_path):
 
 def test_a_checkpoint_is_plain_versioned_and_holds_no_base_weights(tmp_path):
     checkpoint = torch.load(fit(tmp_path, steps=5).run.folder.checkpoint, weights_only=True)
-    assert checkpoint["lit_rubric"]["format"] == 1
+    assert checkpoint["lit_rubric"]["format"] == 2
     assert all("lora_" in name for name in checkpoint["state_dict"])
-    checkpoint["lit_rubric"]["format"] = 2
+    checkpoint["lit_rubric"]["format"] = 3
     torch.save(checkpoint, tmp_path / "newer.ckpt")
     with pytest.raises(InputError, match="newer lit-rubric"):
         fit(tmp_path, ckpt_path=tmp_path / "newer.ckpt")
@@ -98,7 +99,7 @@ def test_an_earlier_checkpoint_goes_on_in_a_new_folder(tmp_path):
     assert second.run_dir != first.run_dir
     assert first.run.folder.metrics.read_text() == before
     assert tiny.same_weights(first, second)
-    assert list(tiny.curve(second, "eval/gold_judge")) == [3, 6, 7]
+    assert list(tiny.curve(second, "eval/gold_judge")) == [0, 3, 6, 7]
 
 
 @pytest.mark.parametrize(
@@ -124,17 +125,20 @@ def test_resuming_a_different_run_is_refused_unless_it_is_a_fork(change, message
     fork = tiny.fit(tmp_path, **settings)
     assert (fork.run_dir.name, fork.global_step) == ("version_1", 3)
     assert tiny.same_weights(fork, first)
-    assert list(tiny.curve(fork, "eval/train_judge")) == [2, 3]
+    earlier_scores_compare = "policy.name" not in message
+    assert list(tiny.curve(fork, "eval/train_judge")) == ([0, 2, 3] if earlier_scores_compare else [2, 3])
 
 
-def test_forks_are_pooled_only_if_they_left_one_set_up_at_one_step(tmp_path):
-    def fork(seed, at):
-        parent = tiny.fit(tmp_path / "parents", steps=at, seed=seed)
-        forked = tiny.fit(tmp_path, model=tiny.module(fork=True), seed=seed, ckpt_path=parent.run.folder.checkpoint)
-        return Run(tiny.fit(tmp_path, steps=4, seed=seed, ckpt_path=forked.run.folder.checkpoint).folder)
+def test_forks_share_a_lineage_only_if_they_left_one_set_up_at_one_step(tmp_path):
+    def fork(seed, at, **parents):
+        parent = tiny.fit(tmp_path / "parents", steps=at, seed=seed, model=tiny.module(**parents))
+        forked = tiny.fit(tmp_path, model=tiny.module(fork=True), seed=seed, ckpt_path=parent.run_dir)
+        spec = tiny.fit(tmp_path, steps=4, seed=seed, ckpt_path=forked.run_dir).run.folder.read_spec()
+        return spec.forked_from, spec.forked_at
 
-    first, twin, earlier = fork(seed=0, at=2), fork(seed=1, at=2), fork(seed=2, at=1)
-    assert pool([first, twin, earlier]) == [[first, twin], [earlier]]
+    first = fork(seed=0, at=2)
+    assert first == fork(seed=1, at=2)
+    assert first not in (fork(seed=0, at=1), fork(seed=0, at=2, learning_rate=0.5))
 
 
 @pytest.mark.parametrize(("change", "steps"), [({"learning_rate": 0.02}, {0, 2, 3}), ({"temperature": 0.5}, {2, 3})])
@@ -144,7 +148,7 @@ def test_gold_keeps_its_history_across_a_change_unless_the_evaluation_changed(ch
     with pytest.raises(InputError, match=r"raise trainer\.max_steps"):
         tiny.fit(tmp_path, [gold], steps=2, model=tiny.module(**change), ckpt_path=checkpoint)
     tiny.fit(tmp_path, [gold], model=tiny.module(**change), ckpt_path=checkpoint)
-    assert {evaluation["step"] for evaluation in gold.history} == steps
+    assert {evaluation["step"] for evaluation in gold.history["eval"]} == steps
 
 
 def test_other_settings_on_resume_are_used_in_a_new_folder_unless_they_only_save_memory(tmp_path, caplog):

@@ -56,7 +56,7 @@ def divergence(train: Floats, gold: Floats, looks: int, false_alarm_rate: float)
     threshold = stdtrit(len(drop) - 1, 1 - false_alarm_rate / pairs)
     gold_fell = drop.mean() > threshold * _standard_error(drop)
     # A training judge that can no longer grade these answers does not vouch for a fall of its own.
-    train_fell = len(rise) > 1 and rise.mean() < -_standard_error(rise)
+    train_fell = len(rise) > 1 and rise.mean() < -_standard_error(rise) - _ROUNDING
     if gold_fell and not train_fell:
         return Divergence(best, float(drop.mean()), float(rise.mean()) if len(rise) else math.nan)
     return None

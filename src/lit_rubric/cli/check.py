@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from lightning.pytorch.cli import LightningArgumentParser
 
-from ..errors import RunStopped
+from ..errors import InputError, RunStopped
 from ..grpo.module import GRPOModule
 from ..grpo.settings import gold_judges
 from ..identity import identify
@@ -48,9 +48,10 @@ def check(arguments: Sequence[str]) -> None:
         for role, caller, expected in _expected_calls(module, plan, golds, evaluations)
     ]
     retirements = list(retirement_warnings(llm for estimate in estimates for llm in estimate.clients))
-    if failures := [f"{estimate.role}: {estimate.failure}" for estimate in estimates if estimate.failure]:
+    if failed := [estimate for estimate in estimates if estimate.failure]:
         _warn(retirements)  # a retired model fails like a misspelt one
-        raise RunStopped(f"The run cannot start. {'; '.join(failures)}")
+        error = InputError if all(isinstance(one.failure, InputError) for one in failed) else RunStopped
+        raise error("The run cannot start. " + "; ".join(f"{one.role}: {one.failure}" for one in failed))
     if estimates:
         print(report.cost_section(estimates, len(plan.steps), evaluations))
 

@@ -7,11 +7,11 @@ import numpy as np
 from lightning.pytorch import Callback
 from numpy.typing import ArrayLike
 
+from .. import background
 from ..errors import InputError, require
 from ..judges.ledger import charged_to
 from ..run.interface import RunCallback
 from ..types import Floats, Group, Scored, Task
-from .. import background
 from .loss import Objective
 from .reward import invalid_score, score
 

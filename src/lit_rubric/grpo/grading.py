@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from .. import background
 from ..errors import require
 from ..judges.base import Judge
 from ..judges.ledger import charged_to, current_account
 from ..types import Answer, Criterion, Floats, Group, Task
-from .. import background
 from .reward import score, worst_verdicts
 
 Verify = Callable[[Task, Criterion, str], float]

@@ -24,7 +24,7 @@ class Estimate:
     calls: int
     clients: Sequence[LLM]
     """Those that the one call reached. A judge that runs here has none."""
-    failure: str | None = None
+    failure: Exception | None = None
     input_tokens: int | None = None
     """Of one call, as are `output_tokens`."""
     output_tokens: int | None = None
@@ -58,7 +58,7 @@ def estimate(role: str, caller: object, expected: ExpectedCalls, needs_prices: b
     try:
         reply = background.run(make_one())
     except (RunStopped, InputError) as error:
-        reply, failure = None, str(error)
+        reply, failure = None, error
     finally:
         ledger.close()
 
@@ -67,7 +67,7 @@ def estimate(role: str, caller: object, expected: ExpectedCalls, needs_prices: b
     for amounts in ledger.totals().values():
         usage.add(amounts)
     if reply is None:
-        return Estimate(role, name, expected.count, clients, failure or f"{name} gave no usable reply.")
+        return Estimate(role, name, expected.count, clients, failure or RunStopped(f"{name} gave no usable reply."))
     if not usage.input_tokens:
         return Estimate(role, name, expected.count, clients)
 

@@ -92,6 +92,8 @@ class RunKeeper(Checkpoint):
             self._saved = SavedRun(path, dict(checkpoint.upgraded(loaded, path)), folder=None)
         start = self._open()
         others = [one for one in lightning.callbacks_of(self._trainer) if not isinstance(one, RunCallback)]
+        if not start.in_place:  # their state is about files in the folder that was left
+            others = [one for one in others if one not in self._without_a_folder]
         loaded["callbacks"] = starting.kept_states(self._saved, start, others)
         loaded["lr_schedulers"] = []  # the rate is a function of the step
         loaded.pop("loops", None)
