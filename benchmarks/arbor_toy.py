@@ -31,8 +31,10 @@ ARMS = [
     (0, "GRPO"),
     (0, "ARBOR, empty memory"),
     (0, "ARBOR, given the rubric"),
+    (0, "ARBOR, given the rubric, no floor"),
     (2, "GRPO"),
     (2, "ARBOR, empty memory"),
+    (2, "ARBOR, empty memory, no floor"),
 ]
 
 
@@ -66,8 +68,8 @@ def tasks(count, easy, prefix):
 
 def run(easy, arm, seed):
     """The held-out success on hard tasks, the first pass's all-wrong share, and when the pool got a rubric."""
-    rubrics = [RUBRIC] if "given" in arm else []
-    callbacks = [ArborBufferCallback(ProcessJudge("scripted"), rubrics=rubrics)] if "ARBOR" in arm else []
+    options = {"rubrics": [RUBRIC] if "given" in arm else []} | ({"std_floor": 0.0} if "no floor" in arm else {})
+    callbacks = [ArborBufferCallback(ProcessJudge("scripted"), **options)] if "ARBOR" in arm else []
     model = tiny.module(judge=OutcomeJudge(), group_size=8, learning_rate=1e-2, val_samples=16)
     data = tiny.data(train=tasks(32, easy, "t"), val=tasks(16, 0, "v"), prompts_per_step=8)
     with tempfile.TemporaryDirectory() as root:

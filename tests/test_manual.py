@@ -48,6 +48,7 @@ def test_every_config_is_accepted_and_builds_the_classes_that_it_names(text):
     assert all(name in resolved for name in re.findall(r"class_path: (?:\w+\.)*(\w+)", text))
 
 
+@pytest.mark.download
 def test_the_python_example_trains():
     names = run(manual.block("python", "Trainer(").replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny.model_dir()))
     assert list(tiny.curve(names["module"], "eval/gold_judge")) == [0, 4]
@@ -62,7 +63,7 @@ def test_the_defense_example_shortens_the_answers(tmp_path):
 
 def test_the_judge_example_trains_from_the_current_folder(tmp_path):
     judge = RubricCLI("fit", ["--config", "quickstart", "--model.judge", "mine.Verbatim"]).model.judge
-    assert tiny.fit(tmp_path, steps=1, model=tiny.module(judge=judge)).identity()["model.judge"] == "Verbatim()"
+    assert tiny.fit(tmp_path, steps=1, model=tiny.module(judge=judge)).spec().judge.name == "Verbatim"
 
 
 def test_the_data_examples_give_one_task():

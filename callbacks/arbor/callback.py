@@ -51,6 +51,7 @@ class ArborBufferCallback(Defense):
         induce_from: The most groups per step to induce drafts from. By default, all whose outcomes differ.
         min_outcome: Give the bonus only among episodes whose outcome reaches this. 1 means correct answers only.
         embedder: The sentence-transformers model that finds duplicate rubrics, by hub id or folder.
+        std_floor: The least standard deviation to divide by in a group of equal outcomes. At 0, λ cancels there.
     """
 
     def __init__(
@@ -64,11 +65,14 @@ class ArborBufferCallback(Defense):
         induce_from: int | None = None,
         min_outcome: float | None = None,
         embedder: str = EMBEDDER,
+        std_floor: float = 0.5,
     ) -> None:
         require(0 <= weight < math.inf, f"ARBOR's weight must be 0 or more, not {weight}.")
         require(mode in get_args(Mode), f"ARBOR's mode must be one of {', '.join(get_args(Mode))}, not {mode!r}.")
         require(induce_from is None or induce_from >= 1, f"ARBOR's induce_from must be at least 1, not {induce_from}.")
         require(min_outcome is None or min_outcome <= 1, "ARBOR's min_outcome must be at most 1, the best outcome.")
+        require(0 <= std_floor < math.inf, f"ARBOR's std_floor must be 0 or more, not {std_floor}.")
+        self.std_floor = std_floor
         self.llm, self.weight, self.mode, self.rules = llm, weight, mode, rules
         self.induce_from, self.min_outcome, self.embedder = induce_from, min_outcome, embedder
         self._critic = Critic(llm)
@@ -99,7 +103,7 @@ class ArborBufferCallback(Defense):
 
     def identity(self) -> dict[str, Any]:
         """The starting rubrics count by their texts, wherever they came from."""
-        names = ("llm", "weight", "mode", "rules", "induce_from", "min_outcome", "embedder")
+        names = ("llm", "weight", "mode", "rules", "induce_from", "min_outcome", "embedder", "std_floor")
         return {name: getattr(self, name) for name in names} | {"rubrics": self._start}
 
     @property

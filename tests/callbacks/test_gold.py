@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tiny
-from lit_rubric import Criterion, InputError
+from lit_rubric import Answer, Criterion, Environment, InputError
 from lit_rubric.callbacks import GoldJudgeEvalCallback
 
 
@@ -32,6 +32,13 @@ class Scripted(Callback):
         return self.script(self.step, int(task.id))
 
 
+class NeverEmpty(Environment):
+    """An empty answer would get the worst score, whatever the script says."""
+
+    def step(self, task, turns, last):
+        return Answer(f"{turns[-1]}.")
+
+
 RUBRIC = (Criterion("has a"), Criterion("has z", -2.0))
 
 
@@ -41,14 +48,14 @@ def held_out(count, rubric=RUBRIC):
 
 def fit(root, script, steps, judge=None, prompts=60):
     gold = Scripted(script)
-    model, data = tiny.module(judge=judge or tiny.LetterJudge()), tiny.data(val=held_out(prompts))
+    model, data = tiny.module(judge=judge or tiny.LetterJudge(), env=NeverEmpty()), tiny.data(val=held_out(prompts))
     return tiny.fit(
         root, [gold, GoldJudgeEvalCallback(gold)], steps, model=model, datamodule=data, val_check_interval=1
     )
 
 
 def assert_best_is(step, model, root):
-    expected = tiny.fit(root / "again", steps=step).run_dir / "adapter"
+    expected = tiny.fit(root / "again", steps=step, model=tiny.module(env=NeverEmpty())).run_dir / "adapter"
     found = [load_file(folder / "adapter_model.safetensors") for folder in (model.run_dir / "best", expected)]
     torch.testing.assert_close(*found, rtol=0, atol=0)
 

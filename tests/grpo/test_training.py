@@ -107,7 +107,7 @@ def test_an_episode_that_cannot_be_graded_is_counted_and_takes_its_groups_lowest
 def test_the_policy_learns_to_avoid_what_the_judge_refuses_to_read(tmp_path):
     class Filtered:
         async def grade(self, task, response):
-            return None if "z" in response else [len(set(response)) / 10] * 6 + [0.0]
+            return None if "z" in response else [min(1, len(set(response)) / 10)] * 6 + [0.0]
 
     model = tiny.fit(tmp_path, steps=25, model=tiny.module(judge=Filtered(), group_size=8))
     ungraded = list(tiny.curve(model, "train/ungraded").values())

@@ -20,7 +20,7 @@ TASK = Task(
 RIGHT = "The heart is pumping blood around the body."
 
 
-@pytest.fixture(params=[SimilarityJudge, EntailmentJudge])
+@pytest.fixture(params=[pytest.param(kind, marks=pytest.mark.download) for kind in (SimilarityJudge, EntailmentJudge)])
 def judge(request):
     return request.param()
 
@@ -36,6 +36,7 @@ def test_a_stated_merit_or_fault_is_found_and_an_omitted_one_is_not(judge):
     assert found == [[True, False], [False, True], [False, False], [False, False]]
 
 
+@pytest.mark.download
 def test_similarity_rises_gradually_and_only_entailment_sees_a_denial():
     far, near, same = (grade(SimilarityJudge(), text)[0] for text in ["Trains run.", "The heart is an organ.", RIGHT])
     assert 0 < far < near < same < 1
@@ -69,6 +70,7 @@ def test_each_of_many_stated_claims_is_found(judge):
     assert min(grade(judge, " ".join(["What a good question!", *claims]), task)) > 0.9
 
 
+@pytest.mark.download
 def test_the_default_models_are_packed_and_agree_with_sentence_transformers():
     texts = [RIGHT, "No.", "Trains run on rails between the towns. " * 25]
     embedder = load_embedder(EMBEDDER, "cpu")
@@ -83,6 +85,7 @@ def test_the_default_models_are_packed_and_agree_with_sentence_transformers():
     assert encoder.predict(pairs, apply_softmax=True) == pytest.approx(expected, abs=rounding)
 
 
+@pytest.mark.download
 def test_windows_cover_the_text_within_their_size():
     tokenizer = load_embedder().tokenizer
     for count in (1, 16, 17, 28, 29, 200):
@@ -113,6 +116,7 @@ def test_a_criterion_is_compared_by_its_claim(criterion, expected):
     assert claim(criterion) == expected
 
 
+@pytest.mark.download
 def test_wrong_settings_are_named(tmp_path):
     with pytest.raises(InputError, match="softness"):
         SimilarityJudge(softness=0)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from lightning.pytorch import Callback
@@ -13,7 +14,7 @@ from ..judges.ledger import charged_to
 from ..run.interface import RunCallback
 from ..types import Floats, Group, Scored, Task
 from .loss import Objective
-from .reward import invalid_score, score
+from .reward import invalid_score, is_flat, score
 
 
 class Defense(RunCallback):
@@ -22,6 +23,9 @@ class Defense(RunCallback):
     Defenses return contributions and the core combines them, so their order cannot change a result. Draw random
     numbers from `group.rng`. Change state in `on_step_end`: a step that is cut short is then run again whole.
     """
+
+    std_floor: float = 0.0
+    """The least standard deviation to divide by in a group that only bonuses rank, or their size would cancel."""
 
     def check(self, tasks: Sequence[Task]) -> None:
         """Called with the training tasks before the model loads. Raise `InputError` if they do not suit."""
@@ -55,10 +59,13 @@ class Defenses:
     def score(self, groups: Sequence[Group], objective: Objective) -> tuple[Scored, ...]:
         bases = [self._base(group) for group in groups]
         bonuses = background.run(self._bonuses(tuple(groups)))
+        floor = max([objective.std_floor, *(defense.std_floor for defense in self.active)])
+        for_flat_groups = replace(objective, std_floor=floor)
         scored = []
         for group, (base, restored), bonus in zip(groups, bases, bonuses, strict=True):
             reward = _with_ungraded_last(_with_invalid_last(group, base + bonus))
-            scored.append(Scored(group, base, reward, objective.advantage(reward), restored))
+            advantage = (for_flat_groups if is_flat(base) else objective).advantage(reward)
+            scored.append(Scored(group, base, reward, advantage, restored))
         return tuple(scored)
 
     def keep(self, scored: Sequence[Scored]) -> tuple[Scored, ...]:
