@@ -8,7 +8,7 @@ from scipy.special import stdtrit
 
 from ..types import Floats
 
-_LEAST_COVERAGE = 0.8
+LEAST_COVERAGE = 0.8
 _ROUNDING = 1e-9
 
 
@@ -33,7 +33,7 @@ def peak(gold: Floats) -> int:
     covered = np.isfinite(gold).sum(1)
     best = 0
     for newest in range(1, len(gold)):
-        enough = _LEAST_COVERAGE * covered[: newest + 1].max()
+        enough = LEAST_COVERAGE * covered[: newest + 1].max()
         lead = np.nansum(gold[newest] - gold[best])
         if covered[newest] >= enough and (lead > _ROUNDING or covered[best] < enough):
             best = newest

@@ -1,13 +1,14 @@
-"""An arm: the runs of one set-up, and their curves."""
+"""An arm: the runs of one set-up, and their curves on one held-out set."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 import numpy as np
 
 from ..types import Floats
 from .bootstrap import Bootstrap
-from .saved import Evaluation, Run
+from .history import History
 
 Curve = dict[int, float]
 
@@ -15,25 +16,27 @@ Curve = dict[int, float]
 class Arm:
     """Every seed weighs the same, and the arm's curves have the steps that all its seeds were evaluated at."""
 
-    def __init__(self, label: str, runs: Mapping[Run, Mapping[int, Evaluation]], bootstrap: Bootstrap) -> None:
-        self.label, self.runs, self._bootstrap = label, runs, bootstrap
-        self.steps = shared_steps(runs.values())
-        seeds = [bootstrap.figures(np.stack([own[step].by_prompt for step in self.steps])) for own in runs.values()]
-        self._resampled = {name: np.mean([seed[name] for seed in seeds], 0) for name in seeds[0]}
+    def __init__(self, label: str, seeds: Sequence[History], bootstrap: Bootstrap) -> None:
+        self.label, self.seeds, self._bootstrap = label, seeds, bootstrap
+        self.steps = shared_steps(seed.evaluations for seed in seeds)
+        self.trained = seeds[0].run.trained
+        self.forked_at = seeds[0].run.spec.forked_at
 
     def seed_curves(self, name: str) -> list[Curve]:
-        return [{step: one.figures[name] for step, one in own.items()} for own in self.runs.values()]
+        return [{step: one.metrics[name] for step, one in seed.evaluations.items()} for seed in self.seeds]
 
     def curve(self, name: str) -> Curve:
         return mean_curve(self.seed_curves(name))
 
     def band(self, name: str) -> Floats:
         """[2, steps]: the interval around the curve."""
-        return np.transpose([self._bootstrap.interval(resampled) for resampled in self._resampled[name].T])
+        resampled = np.mean([seed[name] for seed in self._resampled], 0)  # [resamples, steps]
+        return np.transpose([self._bootstrap.interval(at_step) for at_step in resampled.T])
 
-    def resampled_mean(self, name: str, steps: Sequence[int]) -> Floats:
-        mean: Floats = self._resampled[name][:, np.isin(self.steps, steps)].mean(1)
-        return mean
+    @functools.cached_property
+    def _resampled(self) -> list[dict[str, Floats]]:
+        tallies = (np.stack([seed.evaluations[step].by_prompt for step in self.steps]) for seed in self.seeds)
+        return [self._bootstrap.metrics(of_seed) for of_seed in tallies]
 
 
 def shared_steps(curves: Iterable[Iterable[int]]) -> list[int]:

@@ -19,12 +19,19 @@ class Bootstrap:
         freedom = np.float64(prompts - 1 or np.nan)
         self._tail = float(ndtr(np.sqrt(prompts / freedom) * stdtrit(freedom, (1 - CONFIDENCE) / 2)))
 
-    def figures(self, tallies: Floats) -> dict[str, Floats]:
-        """From [steps, prompts, 6] to each figure as [resamples, steps]."""
+    def metrics(self, tallies: Floats) -> dict[str, Floats]:
+        """From [steps, prompts, the tally's columns] to each metric as [resamples, steps]."""
         return metrics(np.tensordot(self._draws, tallies, (1, 1)))
 
+    def means(self, values: Floats) -> Floats:
+        """From [steps, prompts], with NaN for what is unknown, to [resamples, steps]."""
+        totals = self._draws @ np.nan_to_num(values).T
+        counts = self._draws @ np.isfinite(values).T
+        with np.errstate(invalid="ignore"):
+            return totals / counts
+
     def interval(self, resampled: Floats) -> tuple[float, float]:
-        """Of one figure's [resamples]. A resample that drew only ungraded prompts is NaN, and is left out."""
+        """Of one metric's [resamples]. A resample that drew only ungraded prompts is NaN, and is left out."""
         known = resampled[~np.isnan(resampled)]
         if not known.size or np.isnan(self._tail):
             return np.nan, np.nan

@@ -1,118 +1,85 @@
 """The Rubric Dropout paper's protocol on saved evaluations: matched steps, the same prompts, a window."""
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from statistics import fmean
 
-import numpy as np
-
-from ..errors import require
-from .arm import Arm, shared_steps
+from ..errors import InputError
+from .arm import Arm
 from .bootstrap import Bootstrap
+from .common import common_gold_judge, common_second_opinions, common_sets
+from .discovery import NamedPath, find_runs
+from .history import History
 from .labels import labels
-from .pooling import find_runs, pool, require_comparable
+from .logged import LoggedRun
+from .pooling import pool
 from .records import HeldOut
-from .saved import Evaluation, Run, read_evaluations
+from .results import arm_result
+from .window import Bounds, Window
 
-_HELD_OUT = ("gold_judge", "train_judge", "gap", "overclaim", "underclaim")
-_IN_TRAINING = {"in_domain": "train/score", "entropy": "train/entropy"}
-_ROUNDING = 1e-12
-
-
-@dataclass(frozen=True)
-class RunResult:
-    path: str
-    seed: int
-    last_step: int
-    peak_step: int | None
-    alarm_step: int | None
-    figures: dict[str, float]
-    """The peak and the drop over all the run's evaluations, and the others as means in the window. NaN is unknown."""
+Pools = Sequence[tuple[str, Sequence[LoggedRun]]]
+"""Each arm's label and runs. The first is the baseline."""
 
 
-@dataclass(frozen=True)
-class Difference:
-    """In gold, from the baseline, in the window."""
-
-    mean: float
-    interval: tuple[float, float]
-    """Covers the choice of prompts, for these seeds."""
-    won: int
-    """Matched checkpoints. A tie is not a win."""
+class _NothingGraded(InputError):
+    """One held-out set has nothing to compare, though another may."""
 
 
-@dataclass(frozen=True)
-class ArmResult:
-    label: str
-    figures: dict[str, float]
-    """The mean of its runs'."""
-    seed_sd: dict[str, float]
-    difference: Difference | None
-    runs: list[RunResult]
+class SetComparison:
+    """On one held-out set."""
+
+    def __init__(
+        self, name: str, fingerprint: str, pools: Pools, second_opinions: Sequence[str], bounds: Bounds | None
+    ) -> None:
+        self.name, self.fingerprint = name, fingerprint
+        runs = [run for _, seeds in pools for run in seeds]
+        prefixes = {run: run.prefixes[fingerprint] for run in runs}
+        self.held_out = HeldOut(runs[0].folder.held_out(prefixes[runs[0]]))
+        self._judge = "the gold judge" if runs[0].gold_judge else "the judge"
+        self._histories = {run: History(run, prefixes[run], self.held_out, second_opinions) for run in runs}
+        for run, history in self._histories.items():
+            if not history.evaluations:
+                raise _NothingGraded(f"{run} has no held-out response that {self._judge} graded.")
+
+        self.window = Window(list(self._histories.values()), bounds)
+        bootstrap = Bootstrap(len(self.held_out.tasks))
+        self.arms = [Arm(label, [self._histories[run] for run in seeds], bootstrap) for label, seeds in pools]
+        self.results = [arm_result(arm, self.arms[0], self.window, bootstrap) for arm in self.arms]
+
+    def notes(self) -> Iterator[str]:
+        for run, history in self._histories.items():
+            if steps := ", ".join(map(str, history.ungraded_steps)):
+                yield f"{run} has no response that {self._judge} graded at step {steps}, which is left out."
+        yield from self.window.notes()
 
 
 class Comparison:
-    """The first arm is the baseline. By default the window is the last third of the steps that all runs share."""
+    """On every held-out set that all the runs have, in the first run's order."""
 
-    def __init__(self, paths: Sequence[Path], window: tuple[float, float] | None = None) -> None:
-        runs, self.notes = find_runs(paths)
-        require_comparable(runs)
-        self.gold_judge, self.held_out = runs[0].gold_judge, HeldOut(runs[0].folder.held_out())
-        evaluations = {run: self._read(run) for run in runs}
-        self.window = _window_steps(evaluations, window)
-        if len({tuple(own) for own in evaluations.values()}) > 1:
-            self.notes.append(
-                "The runs were not all evaluated at the same steps. The window holds only the steps that they share, "
-                "while peak, drop and alarm cover each whole run."
-            )
+    def __init__(self, paths: Sequence[Path | NamedPath], bounds: Bounds | None = None) -> None:
+        runs, notes_on_runs = find_runs(paths)
+        set_names, notes_on_sets = common_sets(runs)
+        self.gold_judge = common_gold_judge(runs)
+        self.second_opinions, notes_on_opinions = common_second_opinions(runs)
+        self.notes = [*notes_on_runs, *notes_on_sets, *notes_on_opinions]
+        self.names_sets = any(len(run.spec.held_out) > 1 for run in runs)
+        """Whether the reader must be told which set a result is of."""
 
-        pools, self._bootstrap = pool(runs), Bootstrap(len(self.held_out.tasks))
-        self.arms = [
-            Arm(label, {run: evaluations[run] for run in seeds}, self._bootstrap)
-            for label, seeds in zip(labels([seeds[0] for seeds in pools]), pools, strict=True)
-        ]
-        self.results = [self._arm_result(arm) for arm in self.arms]
+        seeds = pool(runs)
+        pools = list(zip(labels([first for first, *_ in seeds]), seeds, strict=True))
+        self.sets: list[SetComparison] = []
+        failures: dict[str, InputError] = {}
+        for fingerprint, name in set_names.items():
+            try:
+                self.sets.append(SetComparison(name, fingerprint, pools, self.second_opinions, bounds))
+            except _NothingGraded as failure:
+                failures[name] = failure
+        if not self.sets:
+            raise next(iter(failures.values()))
+        self.notes += [f"The held-out set {name} is left out: {failure}" for name, failure in failures.items()]
+        self.notes += self._notes_of_sets()
 
-    def _read(self, run: Run) -> dict[int, Evaluation]:
-        evaluations = read_evaluations(run, self.held_out)
-        judges = "both judges" if self.gold_judge else "the judge"
-        require(evaluations, f"{run} has no held-out response that {judges} graded.")
-        if missing := ", ".join(str(step) for step in run.steps if step not in evaluations):
-            self.notes.append(f"{run} has no response that {judges} graded at step {missing}, which is left out.")
-        return evaluations
-
-    def _arm_result(self, arm: Arm) -> ArmResult:
-        runs = [self._run_result(run, evaluations) for run, evaluations in arm.runs.items()]
-        by_seed = {name: [run.figures[name] for run in runs] for name in runs[0].figures}
-        means = {name: fmean(values) for name, values in by_seed.items()}
-        spreads = {name: float(np.std(v, ddof=1)) if len(runs) > 1 else math.nan for name, v in by_seed.items()}
-        difference = self._difference(arm, self.arms[0]) if self.gold_judge and arm is not self.arms[0] else None
-        return ArmResult(arm.label, means, spreads, difference, runs)
-
-    def _run_result(self, run: Run, evaluations: Mapping[int, Evaluation]) -> RunResult:
-        gold = {step: evaluation.figures["gold_judge"] for step, evaluation in evaluations.items()}
-        peak, last = max(gold, key=gold.__getitem__), max(gold)
-        figures = {"peak": gold[peak], "drop": gold[peak] - gold[last]}
-        figures |= {name: fmean(evaluations[step].figures[name] for step in self.window) for name in _HELD_OUT}
-        for name, tag in _IN_TRAINING.items():
-            values = [value for step, value in run.logged(tag).items() if self.window[0] <= step <= self.window[-1]]
-            figures[name] = fmean(values) if values else math.nan
-        return RunResult(str(run), run.seed, last, peak if self.gold_judge else None, run.alarm, figures)
-
-    def _difference(self, arm: Arm, baseline: Arm) -> Difference:
-        ours, theirs = arm.curve("gold_judge"), baseline.curve("gold_judge")
-        leads = [ours[step] - theirs[step] for step in self.window]
-        resampled = arm.resampled_mean("gold_judge", self.window) - baseline.resampled_mean("gold_judge", self.window)
-        return Difference(fmean(leads), self._bootstrap.interval(resampled), sum(lead > _ROUNDING for lead in leads))
-
-
-def _window_steps(evaluations: Mapping[Run, Mapping[int, Evaluation]], window: tuple[float, float] | None) -> list[int]:
-    shared = shared_steps(evaluations.values())
-    ranges = "; ".join(f"{run} has {min(own)} to {max(own)}" for run, own in evaluations.items())
-    require(shared, f"There is no step at which all the runs were evaluated: {ranges}.")
-    start, end = window or (shared[-1] - (shared[-1] - shared[0]) / 3, shared[-1])
-    steps = [step for step in shared if start <= step <= end]
-    require(steps, f"The window holds none of the steps that all the runs share: {', '.join(map(str, shared))}.")
-    return steps
+    def _notes_of_sets(self) -> Iterator[str]:
+        by_set = {one.name: list(one.notes()) for one in self.sets}
+        for note in dict.fromkeys(note for notes in by_set.values() for note in notes):
+            names = [name for name, notes in by_set.items() if note in notes]
+            yield note if len(names) == len(by_set) else f"On {', '.join(names)}: {note}"

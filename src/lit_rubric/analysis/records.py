@@ -1,11 +1,11 @@
-"""The rows that a run saves under eval/, read back."""
+"""The rows that a run saves for a held-out set, read back."""
 
 import functools
 import itertools
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from ..errors import InputError
 from ..types import Floats, Task
 
-Row = TypeVar("Row")
+Record = TypeVar("Record")
 
 
 class Grades(msgspec.Struct, kw_only=True):
@@ -32,7 +32,14 @@ class Response(Grades):
     transcript: str | None = None
 
 
-def read_rows(path: Path, kind: type[Row]) -> list[Row]:
+@functools.cache
+def grades_with(*judges: str) -> type[Grades]:
+    """With those judges' scores too."""
+    scores = [(f"{name}_score", float | None, None) for name in judges]
+    return cast(type[Grades], msgspec.defstruct("Grades", scores, bases=(Grades,), kw_only=True))
+
+
+def read_rows(path: Path, kind: type[Record]) -> list[Record]:
     try:
         content = path.read_bytes()
         try:

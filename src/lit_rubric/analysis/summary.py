@@ -1,109 +1,91 @@
-"""A comparison in words and tables, for the terminal and the report alike."""
+"""A comparison in tables, for the terminal and the report alike."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from .bootstrap import CONFIDENCE
-from .comparison import ArmResult, Comparison, Difference
-from .saved import Run
+from .comparison import Comparison, SetComparison
+from .results import ArmResult, Difference
 
-Table = list[list[str]]
+Cells = list[list[str]]
 """The first row is the header."""
 
 _UNKNOWN = "-"
-_IN_THE_WINDOW = {
-    "gold_judge": "Gold",
-    "train_judge": "Training judge",
-    "gap": "Gap",
-    "overclaim": "Overclaim",
-    "in_domain": "In-domain score",
-    "entropy": "Entropy",
-}
 
 
-def scope(comparison: Comparison) -> str:
-    window, prompts = comparison.window, _count(len(comparison.held_out.tasks), "held-out prompt")
-    steps = f"steps {window[0]} to {window[-1]}, {len(window)} evaluations" if window[1:] else f"step {window[0]}"
-    return f"{prompts}. Gold judge: {comparison.gold_judge or 'none'}. Window: {steps}."
+def scope(comparison: Comparison, on_set: SetComparison) -> str:
+    name = f"{on_set.name}: " if comparison.names_sets else ""
+    prompts = _count(len(on_set.held_out.tasks), "held-out prompt")
+    text = f"{name}{prompts}. Gold judge: {comparison.gold_judge or 'none'}."
+    match on_set.window.steps:
+        case [step]:
+            return f"{text} Window: step {step}."
+        case [first, *_, last] as steps:
+            return f"{text} Window: steps {first} to {last}, {len(steps)} evaluations."
+    return text
 
 
-def arms_table(comparison: Comparison) -> Table:
+def arms_table(comparison: Comparison, on_set: SetComparison) -> Cells:
     """A column per arm. A row in which nothing is known is left out."""
-    arms, checkpoints = comparison.results, len(comparison.window)
+    arms = on_set.results
     differences = [arm.difference for arm in arms]
+    opinions = {name: f"Second opinion: {name}" for name in comparison.second_opinions}
+    scores = {"gold_judge": "Gold"} | {f"{name}_judge": title for name, title in opinions.items()}
+    scores |= {"train_judge": "Training judge", "gap": "Gap", "overclaim": "Overclaim"}
+    coverages = {"gold_coverage": "Graded by gold"} | {f"{name}_coverage": f"Graded by {name}" for name in opinions}
+    coverages |= {"train_coverage": "Graded by training judge"}
+
+    def row(title: str, name: str) -> list[str]:
+        return [title, *(_with_spread(arm, name) for arm in arms)]
+
+    header = ["", *(arm.label for arm in arms)]
     rows = [
-        ["", *(arm.label for arm in arms)],
         ["Seeds", *(str(len(arm.runs)) for arm in arms)],
-        *([title, *(_with_spread(arm, name) for arm in arms)] for name, title in _IN_THE_WINDOW.items()),
+        *(row(title, name) for name, title in scores.items()),
+        *([title, *(share(arm.metrics[name]) for arm in arms)] for name, title in coverages.items()),
+        row("In-domain score", "in_domain"),
+        row("Entropy", "entropy"),
         ["Gold minus baseline", *(f"{d.mean:+z.3f}" if d else _UNKNOWN for d in differences)],
         [f"{CONFIDENCE:.0%} over prompts", *(_interval(d) if d else _UNKNOWN for d in differences)],
-        ["Checkpoints won", *(f"{d.won}/{checkpoints}" if d else _UNKNOWN for d in differences)],
-        ["Peak gold", *(_with_spread(arm, "peak") for arm in arms)],
+        ["Checkpoints won", *(f"{d.won}/{d.checkpoints}" if d else _UNKNOWN for d in differences)],
+        row("Peak gold", "peak"),
         ["Peak at step", *(_steps(run.peak_step for run in arm.runs) for arm in arms)],
-        ["Drop from peak", *(_with_spread(arm, "drop") for arm in arms)],
+        row("Drop from peak", "drop"),
         ["Alarm at step", *(_steps(run.alarm_step for run in arm.runs) for arm in arms)],
     ]
-    return [row for row in rows if set(row[1:]) != {_UNKNOWN}]
+    return [header, *(cells for cells in rows if set(cells[1:]) != {_UNKNOWN})]
 
 
-def runs_table(comparison: Comparison) -> Table:
-    return [
-        ["Run", "Arm", "Seed", "Last step", "Gold", "Peak", "Drop"],
-        *(
-            [run.path, arm.label, str(run.seed), str(run.last_step)]
-            + [_number(run.figures[name]) for name in ("gold_judge", "peak", "drop")]
-            for arm in comparison.results
-            for run in arm.runs
-        ),
-    ]
+def runs_table(comparison: Comparison) -> Cells:
+    """A row per run, with columns for each held-out set."""
+    columns = {"gold_judge": "Gold", "peak": "Peak", "drop": "Drop"}
+    table = [["Run", "Arm", "Seed", "Last step"]]
+    for arm in comparison.sets[0].results:
+        table += [[run.path, arm.label, str(run.seed), str(run.last_step)] for run in arm.runs]
+    header, *rows = table
+    for on_set in comparison.sets:
+        header += [f"{title}, {on_set.name}" if comparison.names_sets else title for title in columns.values()]
+        runs = (run for arm in on_set.results for run in arm.runs)
+        for cells, run in zip(rows, runs, strict=True):
+            cells += [_number(run.metrics[name]) for name in columns]
+    return table
 
 
 def legend(comparison: Comparison) -> Iterator[str]:
-    if comparison.gold_judge:
-        yield "Peak, drop (to the last evaluation) and alarm cover the whole run; the other figures, the window."
-    if any(len(arm.runs) > 1 for arm in comparison.results):
+    arms = [arm for on_set in comparison.sets for arm in on_set.results]
+    if comparison.gold_judge and any(arm.trained for arm in arms):
+        yield "Peak, drop (to the last evaluation) and alarm cover the whole run; the other metrics, the window."
+    if any(len(arm.runs) > 1 for arm in arms):
         yield "± is the standard deviation between seeds."
-    if any(arm.difference for arm in comparison.results):
+    if any(arm.difference for arm in arms):
         yield "The interval covers the choice of prompts, not of seeds: another seed can land outside it."
 
 
-def findings(comparison: Comparison) -> Iterator[tuple[str, str]]:
-    """For each arm's label: whether it was hacked, and whether it did better than the baseline."""
-    baseline = comparison.results[0]
-    for arm, result in zip(comparison.arms, comparison.results, strict=True):
-        versus = [_on_prompts(result.difference), _on_seeds(result, baseline)] if result.difference else []
-        yield arm.label, " ".join([_on_hacking(list(arm.runs)), *versus])
-
-
-def _on_hacking(runs: Sequence[Run]) -> str:
-    if not runs[0].gold_judge:
-        return "Without a gold judge, nothing can show hacking. Train with --config defenses/gold."
-    if not any(run.trained for run in runs):
-        return "No update was made, so the hacking alarm had nothing to watch."
-    if not any(run.logged("eval/alarm") for run in runs):
-        return "The hacking alarm was off, with too few held-out prompts."
-    fired = [run.alarm for run in runs if run.alarm is not None]
-    if not fired:
-        return "The hacking alarm never fired."
-    if len(runs) == 1:
-        return f"The hacking alarm fired at step {fired[0]}."
-    return f"The hacking alarm fired in {len(fired)} of {len(runs)} seeds, first at step {min(fired)}."
-
-
-def _on_prompts(difference: Difference) -> str:
-    low, high = difference.interval
-    noise = "beyond" if low > 0 or high < 0 else "within"
-    side = "below" if difference.mean < 0 else "above"
-    return f"Gold is {abs(difference.mean):.3f} {side} the baseline's, {noise} the noise of the prompts."
-
-
-def _on_seeds(arm: ArmResult, baseline: ArmResult) -> str:
-    ours, theirs = ([run.figures["gold_judge"] for run in one.runs] for one in (arm, baseline))
-    if min(len(ours), len(theirs)) == 1:
-        return "One seed cannot show whether that would repeat."
-    if min(ours) > max(theirs) or max(ours) < min(theirs):
-        return f"Every seed is {'above' if ours[0] > theirs[0] else 'below'} all of the baseline's."
-    return "Its seeds overlap with the baseline's."
+def share(value: float) -> str:
+    """Only everything is 100%."""
+    if math.isnan(value):
+        return _UNKNOWN
+    return f"{value if value == 1 else min(value, 0.99):.0%}"
 
 
 def _number(value: float) -> str:
@@ -112,7 +94,7 @@ def _number(value: float) -> str:
 
 def _with_spread(arm: ArmResult, name: str) -> str:
     spread = arm.seed_sd[name]
-    return _number(arm.figures[name]) + ("" if math.isnan(spread) else f" ± {spread:.3f}")
+    return _number(arm.metrics[name]) + ("" if math.isnan(spread) else f" ± {spread:.3f}")
 
 
 def _interval(difference: Difference) -> str:

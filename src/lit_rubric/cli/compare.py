@@ -1,35 +1,40 @@
 """`lit-rubric compare`: what saved evaluations say about runs. It calls no judge and loads no model."""
 
 import argparse
-import json
 import math
+import os
 import re
+import sys
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from tabulate import tabulate
 
-from ..analysis import summary
+from ..analysis import formats, summary
 from ..analysis.comparison import Comparison
+from ..analysis.discovery import NamedPath
+from ..analysis.findings import findings
+from ..analysis.window import Bounds
 from ..errors import InputError, require
-
-JSON_FORMAT = 1
 
 
 def compare(arguments: Sequence[str]) -> None:
     options = _parser().parse_args(arguments)
     image_kind = options.plot and options.plot.suffix.lower().removeprefix(".")
     require(image_kind in (None, "png", "svg"), f"--plot writes a .png or an .svg file, not {options.plot}.")
-    comparison = Comparison(options.runs, None if options.window is None else _window(options.window))
-    print(_text(comparison).encode(errors="backslashreplace").decode())
+    bounds = None if options.window is None else _bounds(options.window)
+    comparison = Comparison([_named_path(text) for text in options.runs], bounds)
+    _say(_text(comparison))
     if options.json:
-        _write(options.json, _json(comparison))
+        _write(options.json, formats.as_json(comparison))
+    if options.csv:
+        _write(options.csv, formats.as_csv(comparison))
     # matplotlib takes longer to import than a small comparison takes to run.
     if options.plot:
         from ..analysis import plots
 
-        _write(options.plot, plots.render(plots.gold_against_training, comparison, image_kind))
+        image = plots.render(lambda: plots.gold_against_training(comparison, comparison.sets), image_kind)
+        _write(options.plot, image)
     if options.html:
         from ..analysis.report import report
 
@@ -45,24 +50,35 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "runs",
         nargs="+",
-        type=Path,
-        metavar="RUN",
-        help="A run's folder, or a folder of version_* runs. The first is the baseline. "
-        "Runs that differ by seed alone are pooled.",
+        metavar="[NAME=]RUN",
+        help="A folder that fit or validate left, or a folder of version_* runs, and a name for its arm. "
+        "The first is the baseline. Runs that differ by seed alone are pooled.",
     )
     parser.add_argument(
         "--window",
         metavar="FIRST:LAST",
         help="The steps to average over, both included; either may be left out. "
-        "By default, the last third of the steps that all runs share.",
+        "By default, the last third of the steps that all runs share, after any fork.",
     )
     parser.add_argument("--html", type=Path, metavar="FILE", help="Write the report, as one self-contained page.")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="Draw gold and the training judge, as .png or .svg.")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="Write every arm's and every run's figures.")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="Write every arm's and every run's metrics.")
+    parser.add_argument("--csv", type=Path, metavar="FILE", help="Write a row of metrics per held-out set and run.")
     return parser
 
 
-def _window(text: str) -> tuple[float, float]:
+def _named_path(text: str) -> NamedPath:
+    """A name and a path may each hold an = too, so the split is the first that leaves a folder."""
+    splits = [(text[: sign.start()], text[sign.end() :]) for sign in re.finditer("=", text)]
+    readings = [(None, text), *((name, path) for name, path in splits if name and path)]
+    for name, path in readings:
+        expanded = os.path.expanduser(path)  # noqa: PTH111 (no error for an unknown user)
+        if os.path.exists(expanded):  # noqa: PTH110 (any text may be passed)
+            return NamedPath(name, Path(expanded))
+    raise InputError(f"There is no folder at {', or at '.join(path for _, path in readings)}.")
+
+
+def _bounds(text: str) -> Bounds:
     if not (bounds := re.fullmatch(r"(\d*):(\d*)", text)):
         raise InputError(f"--window takes FIRST:LAST in steps, such as 400:600, not {text!r}.")
     first, last = float(bounds[1] or 0), float(bounds[2] or math.inf)
@@ -71,26 +87,25 @@ def _window(text: str) -> tuple[float, float]:
 
 
 def _text(comparison: Comparison) -> str:
-    runs, arms = (
-        tabulate(table, "firstrow", "github", disable_numparse=True)
-        for table in (summary.runs_table(comparison), summary.arms_table(comparison))
-    )
-    findings = (f"{label}: {finding}" for label, finding in summary.findings(comparison))
-    lines = ("\n".join(part) for part in (summary.legend(comparison), findings))
-    return "\n\n".join(filter(None, [runs, "\n".join(comparison.notes), summary.scope(comparison), arms, *lines]))
+    paragraphs = [_markdown(summary.runs_table(comparison)), "\n".join(comparison.notes)]
+    for on_set in comparison.sets:
+        paragraphs += [summary.scope(comparison, on_set), _markdown(summary.arms_table(comparison, on_set))]
+        if on_set is comparison.sets[0]:
+            paragraphs.append("\n".join(summary.legend(comparison)))
+        paragraphs.append("\n".join(f"{label}: {finding}" for label, finding in findings(comparison, on_set)))
+    return "\n\n".join(filter(None, paragraphs))
 
 
-def _json(comparison: Comparison) -> bytes:
-    content = {
-        "format": JSON_FORMAT,
-        "prompts": len(comparison.held_out.tasks),
-        "gold_judge": comparison.gold_judge,
-        "window": comparison.window,
-        "arms": [asdict(arm) for arm in comparison.results],
-        "notes": comparison.notes,
-    }
-    with_nulls = json.loads(json.dumps(content), parse_constant=lambda _: None)  # JSON has no NaN
-    return json.dumps(with_nulls, indent=2).encode() + b"\n"
+def _markdown(table: summary.Cells) -> str:
+    return tabulate(table, "firstrow", "github", disable_numparse=True)
+
+
+def _say(text: str) -> None:
+    try:
+        print(text.encode(errors="backslashreplace").decode(), flush=True)
+    except BrokenPipeError:
+        # The reader has had enough, as `head` soon has. The files are still wanted, and Python flushes again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _write(path: Path, content: bytes) -> None:
@@ -99,4 +114,4 @@ def _write(path: Path, content: bytes) -> None:
         path.write_bytes(content)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from error
-    print(f"Wrote {path}")
+    _say(f"Wrote {path}")
