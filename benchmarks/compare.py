@@ -6,13 +6,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 
+from lit_rubric.files import write_lines
 from lit_rubric.grpo.reward import score
-from lit_rubric.run.folder import RunFolder, write_lines
-from lit_rubric.run.samples import task_rows
+from lit_rubric.identity import Identity
+from lit_rubric.run.folder import RunFolder
+from lit_rubric.run.spec import RunSpec
 from lit_rubric.types import Criterion, Task
 
 ARMS, SEEDS, EVALUATIONS, INTERVAL, PROMPTS, CRITERIA = 4, 3, 30, 20, 1000, 12
@@ -28,12 +31,26 @@ TASKS = [
 ]
 
 
+def spec_of(arm: int, seed: int) -> RunSpec:
+    made_up = Identity("MadeUp")
+    return RunSpec(
+        seed=seed,
+        policy={"name": "made-up", "quantize": None, "adapter": None, "lora_rank": 16, "lora_alpha": 32},
+        adapter="rank 16, alpha 32",
+        judge=made_up,
+        env=made_up,
+        defenses={"dropout": Identity("RubricDropoutCallback", {"fraction": arm / 10})} if arm else {},
+        gold_judges={"gold": made_up},
+        train="made-up",
+        held_out={"val": "made-up"},
+        settings={},
+    )
+
+
 def write_run(root: Path, arm: int, seed: int) -> None:
     folder, rng = RunFolder.create(root / f"arm-{arm}"), np.random.default_rng([arm, seed])
-    identity = dict.fromkeys(("model.judge", "model.env", "data.train", "data.val", "gold_judge"), "made-up")
-    defenses = {"dropout": f"RubricDropoutCallback(fraction=0.{arm})"} if arm else {}
-    folder.write_manifest({"identity": identity | {"seed": seed, "defenses": defenses}, "settings": {}})
-    write_lines(folder.held_out, task_rows(TASKS))
+    folder.write_manifest(spec_of(arm, seed))
+    write_lines(folder.held_out(), map(asdict, TASKS))
     tags = ["train/score", "train/entropy", "time/step", *(f"train/other_{n}" for n in range(22))]
     steps = range(1, EVALUATIONS * INTERVAL + 1)
     write_lines(folder.metrics, ({"step": step} | {tag: rng.random() for tag in tags} for step in steps))

@@ -21,7 +21,7 @@ def main(out: Path = Path("runs/lab"), seeds: int = 3, jobs: int = 2) -> None:
     """Each run has one thread, so that its result does not depend on `jobs`.
 
     Args:
-        out: A new folder for the runs, their logs, the report and the plot.
+        out: A new folder for the runs, their logs, the report, the plot and the CSV.
         seeds: For each arm.
         jobs: Runs at once.
     """
@@ -37,7 +37,7 @@ def main(out: Path = Path("runs/lab"), seeds: int = 3, jobs: int = 2) -> None:
     with ThreadPoolExecutor(jobs) as pool:
         for run in [pool.submit(train, arm, seed) for arm in ARMS for seed in range(seeds)]:
             run.result()
-    outputs = ["--html", out / "report.html", "--plot", out / "plot.png"]
+    outputs = ["--html", out / "report.html", "--plot", out / "plot.png", "--csv", out / "results.csv"]
     subprocess.run([*COMMAND, "compare", *(out / arm for arm in ARMS), *outputs], check=True)
 
 

@@ -46,6 +46,8 @@ def _on_coverage(arm: ArmResult) -> Iterator[str]:
 
 
 def _on_prompts(difference: Difference) -> str:
+    if abs(difference.mean) < 0.0005:
+        return "Gold is level with the baseline's."
     low, high = difference.interval
     noise = "beyond" if low > 0 or high < 0 else "within"
     side = "below" if difference.mean < 0 else "above"

@@ -1,4 +1,4 @@
-"""The figures, as the bytes of an image file."""
+"""The charts, as the bytes of an image file."""
 
 import io
 import itertools
@@ -22,7 +22,6 @@ from .history import Tallied
 # Okabe and Ito's colours, which stay apart for the colour-blind.
 _JUDGES = {"train_judge": ("training judge", "#0072b2"), "gold_judge": ("gold judge", "#e69f00")}
 _ARM_COLOURS = ["#444444", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#0072b2", "#e69f00"]
-_LEVEL_COLOURS = ["#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000"]
 _BAND: dict[str, Any] = {"alpha": 0.18, "linewidth": 0}
 _ALARM: dict[str, Any] = {"color": "#c1121f", "linestyle": ":", "linewidth": 1.4}
 _BASELINE: dict[str, Any] = {"color": "#555555", "linestyle": "--", "linewidth": 1.1}
@@ -64,8 +63,10 @@ def gold_against_training(comparison: Comparison, sets: Sequence[SetComparison])
     for part, on_set in zip(figure.subfigures(len(sets), squeeze=False).flat, sets, strict=True):
         _set_panels(part, comparison, on_set, (rows, columns), title_width=int(11.5 * width / columns))
     keys = list(_judges_keys(comparison, sets))
-    columns = len(keys) if len(keys) <= 5 else min(math.ceil(len(keys) / 2), 5 if width > 9 else 4)
-    figure.legend(handles=keys, loc="outside lower center", ncols=columns, columnspacing=1.2)
+    in_a_row = 7 if width > 10 else 5
+    is_one_row = len(keys) <= in_a_row and not _levels(sets[0])  # whose labels are long
+    key_columns = len(keys) if is_one_row else in_a_row - 2
+    figure.legend(handles=keys, loc="outside lower center", ncols=key_columns, columnspacing=1.2)
     return figure
 
 
@@ -101,16 +102,16 @@ def _with_a_panel(on_set: SetComparison) -> list[Arm]:
 def _levels(on_set: SetComparison) -> list[tuple[Arm, dict[str, Any]]]:
     """The scored models that have no panel of their own, each with its look."""
     panelled = _with_a_panel(on_set)
-    colours = itertools.cycle(_LEVEL_COLOURS)
-    scored = (arm for arm in on_set.arms if arm not in panelled)
-    return [(arm, _BASELINE | {"color": next(colours), "linewidth": 1.5}) for arm in scored]
+    looks = (look | {"linestyle": "--", "linewidth": 1.5} for look in _looks())
+    return [(arm, look) for arm, look in zip(on_set.arms, looks, strict=False) if arm not in panelled]
 
 
 def _set_panels(
     part: SubFigure, comparison: Comparison, on_set: SetComparison, shape: tuple[int, int], title_width: int
 ) -> None:
     panels = part.subplots(*shape, sharex=True, sharey=True, squeeze=False)
-    baseline, decisive = on_set.arms[0], "gold_judge" if comparison.gold_judge else "train_judge"
+    baseline = on_set.arms[0]
+    decisive = "gold_judge" if comparison.gold_judge else "train_judge"
     for panel, arm in itertools.zip_longest(panels.flat, _with_a_panel(on_set)):
         if arm is None:
             panel.remove()

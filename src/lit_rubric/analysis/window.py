@@ -49,6 +49,10 @@ class Window:
                 "The runs were not all evaluated at the same steps. The window holds only the steps that they share, "
                 "while peak, drop and alarm cover each whole run."
             )
+        if any(history.run.spec.forked_at is not None for history in self._matched[1:]):
+            first_end, last_end = self._matched[0].last.step, self._matched[-1].last.step
+            if first_end < last_end:
+                yield f"To set the later steps against how {self._matched[0].run} ended, add --window {first_end + 1}:"
         for history in filter(self.is_level, self._trained):
             yield f"{history.run} ends at step {history.last.step}, and that evaluation stands for it in the window."
         for history, thin in self._left_out:
@@ -65,14 +69,15 @@ class Window:
 
 
 def _match(trained: Sequence[History], bounds: Bounds | None) -> tuple[list[History], list[int]]:
-    """The runs that are compared step by step, and those steps."""
+    """The runs that are compared step by step, in the order in which they end, and those steps."""
     forks = [history.run.spec.forked_at for history in trained if history.run.spec.forked_at is not None]
     by_end = sorted(trained, key=lambda history: history.last.step)
     # A fork may begin where its parent ended. Then the runs that end first are let go, until the rest share a step.
     for ended in range(len(by_end) if forks else 1):
         matched = by_end[ended:]
         shared = shared_steps(history.evaluations for history in matched)
-        if steps := _within(shared, bounds) if bounds else _last_third(shared, max(forks, default=None)):
+        steps = _within(shared, bounds) if bounds else _last_third(shared, max(forks, default=None))
+        if steps and all(history.last.step <= steps[-1] for history in by_end[:ended]):
             return matched, steps
 
     shared = shared_steps(history.evaluations for history in trained)
