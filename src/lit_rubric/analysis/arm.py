@@ -29,14 +29,15 @@ class Arm:
         return mean_curve(self.seed_curves(name))
 
     def band(self, name: str) -> Floats:
-        """[2, steps]: the interval around the curve."""
-        resampled = np.mean([seed[name] for seed in self._resampled], 0)  # [resamples, steps]
-        return np.transpose([self._bootstrap.interval(at_step) for at_step in resampled.T])
+        """[2, steps]: the interval around a judge's curve."""
+        return np.transpose([self._bootstrap.interval(at_step) for at_step in self._resampled[name].T])
 
     @functools.cached_property
-    def _resampled(self) -> list[dict[str, Floats]]:
+    def _resampled(self) -> dict[str, Floats]:
+        """Each judge's score, as [resamples, steps]."""
         tallies = (np.stack([seed.evaluations[step].by_prompt for step in self.steps]) for seed in self.seeds)
-        return [self._bootstrap.metrics(of_seed) for of_seed in tallies]
+        by_seed = [self._bootstrap.metrics(of_seed) for of_seed in tallies]
+        return {name: np.mean([seed[name] for seed in by_seed], 0) for name in ("train_judge", "gold_judge")}
 
 
 def shared_steps(curves: Iterable[Iterable[int]]) -> list[int]:
