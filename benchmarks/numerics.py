@@ -14,8 +14,8 @@ from lit_rubric.policy import self_test
 from lit_rubric.policy.chat import Chat
 from lit_rubric.policy.memory import Workload
 from lit_rubric.policy.model import Policy
-from lit_rubric.policy.packing import Tree
 from lit_rubric.policy.path import Path
+from lit_rubric.policy.protocols import PromptGroup
 
 
 def precision(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", prompts: int = 8, new_tokens: int = 64) -> None:
@@ -33,12 +33,10 @@ def precision(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", prompts: int =
     rows = []
     for config in (PolicyConfig(model, dtype="bfloat16"), PolicyConfig(model, dtype="float16")):
         policy = Policy(config, work, 1.0, torch.device(DEVICE), seed=0)
-        groups = (
-            Rollouts(policy, Chat(config), Environment(), KeywordJudge(), new_tokens)
-            .start(data.batch(0), 2, 0)
-            .groups()
-        )
-        (sampler, trainer), (_, expected) = _logprobs(policy, groups), _logprobs(exact, groups)
+        rollouts = Rollouts(policy, Chat(config), Environment(), KeywordJudge(), new_tokens)
+        groups = rollouts.start(data.batch(0), group_size=2, seed=0).groups()
+        sampler, trainer = _logprobs(policy, groups)
+        _, expected = _logprobs(exact, groups)
         pairs = {"sampler - float32": sampler - expected, "trainer - float32": trainer - expected}
         pairs["sampler - trainer"] = sampler - trainer
         errors = {name: f"{error.abs().mean():.4f} ({error.abs().max():.3f})" for name, error in pairs.items()}
@@ -62,8 +60,8 @@ def compiled(recipe: str = "quickstart") -> None:
 @torch.no_grad()
 def _logprobs(policy: Policy, groups: tuple[Group, ...]) -> tuple[torch.Tensor, torch.Tensor]:
     """The sampler's, and this policy's own."""
-    packs = list(policy.micro_batches(Tree(group.prompt, dict(enumerate(group.episodes))) for group in groups))
-    return torch.cat([pack.sampler_logprobs for pack in packs]), torch.cat([policy.logprobs(pack) for pack in packs])
+    parts = list(policy.score([PromptGroup(group.prompt, group.episodes) for group in groups]))
+    return torch.cat([part.sampler_logprobs for part in parts]), torch.cat([part.logprobs for part in parts])
 
 
 if __name__ == "__main__":

@@ -10,9 +10,9 @@ from lit_rubric import Answer, Episode, Group, Objective, PolicyConfig, Scored
 from lit_rubric.grpo.update import accumulate_gradient
 from lit_rubric.policy.memory import Workload
 from lit_rubric.policy.model import Policy
-from lit_rubric.policy.packing import Tree
 from lit_rubric.policy.path import PLAIN
-from lit_rubric.policy.sampler import Row, Sampler
+from lit_rubric.policy.protocols import Completion, PromptGroup
+from lit_rubric.policy.sampler import Sampler
 
 PROMPTS = [(1, 5, 9, 7, 11, 4, 8), (1, 6, 3), (1, 20, 21, 22, 23, 24, 25, 26, 27, 28, 12)]
 
@@ -45,7 +45,7 @@ def logprobs(made, prompt, tokens):
 
 def rows(prompts=PROMPTS, group_size=3, limit=20, seed=0):
     rng = np.random.default_rng(seed)
-    return [[Row(prompt, rng.random(limit)) for _ in range(group_size)] for prompt in prompts]
+    return [[Completion(prompt, rng.random(limit)) for _ in range(group_size)] for prompt in prompts]
 
 
 def sample(made, groups, pause_on=tiny.ENDS, insert=()):
@@ -66,13 +66,11 @@ def episode(row):
 
 def trainer_logprobs(made, groups):
     """Each row's, through the packed update."""
-    flat = [row for group in groups for row in group]
-    trees = [Tree(group[0].prompt, {flat.index(row): episode(row) for row in group}) for group in groups]
     found = {}
-    for pack in made.micro_batches(trees):
-        values = made.logprobs(pack).detach()
-        found |= {number: values[pack.episode == number].cpu() for number in pack.episode.unique().tolist()}
-    return [found[number] for number in range(len(flat))]
+    for tokens in made.score([PromptGroup(group[0].prompt, group) for group in groups]):
+        values = tokens.logprobs.detach()
+        found |= {number: values[tokens.episode == number].cpu() for number in tokens.episode.unique().tolist()}
+    return [found[number] for number in range(sum(map(len, groups)))]
 
 
 def assert_agreement(made, groups, tolerance):

@@ -1,5 +1,6 @@
 """From a task to graded episodes: turns, endings and what the judge sees."""
 
+import asyncio
 import threading
 from dataclasses import replace
 
@@ -77,6 +78,33 @@ def test_a_slow_tool_holds_up_only_its_own_row():
     assert env.released
 
 
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+def test_gradings_under_way_are_cancelled_when_sampling_fails(error):
+    asked, cancelled = threading.Event(), threading.Event()
+
+    class Slow:
+        async def grade(self, task, response):
+            asked.set()
+            try:
+                await asyncio.sleep(60)
+            except asyncio.CancelledError:
+                cancelled.set()
+                raise
+
+    policy = reference.policy()
+    decode = policy.engine.decode
+
+    def fails_once_a_grading_has_begun(*arguments):
+        if asked.wait(0.05):
+            raise error
+        return decode(*arguments)
+
+    policy.engine.decode = fails_once_a_grading_has_begun
+    with pytest.raises(error):
+        Rollouts(policy, chat(), Environment(), Slow(), 200).start(Batch(0, tuple(tiny.tasks(3))), 8, 0)
+    assert cancelled.wait(10)
+
+
 def test_an_environment_that_never_answers_gives_invalid_episodes():
     class Endless(Echo):
         def step(self, task, turns, last):
@@ -100,7 +128,7 @@ def test_a_rule_grades_its_criteria_and_the_judge_the_rest():
 
 
 @pytest.mark.parametrize(
-    ("reply", "message"), [([1.0], "gave 1 verdicts on 7"), ([2.0] * 7, "outside"), ([np.nan] * 7, "outside")]
+    ("reply", "message"), [([1.0], "must give 7 verdicts"), ([2.0] * 7, "outside"), ([np.nan] * 7, "outside")]
 )
 def test_a_judges_malformed_verdicts_are_refused(reply, message):
     class Broken:

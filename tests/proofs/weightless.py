@@ -15,9 +15,8 @@ from lit_rubric.grpo.update import accumulate_gradient
 from lit_rubric.policy import model
 from lit_rubric.policy.loading import compute_dtype
 from lit_rubric.policy.memory import Workload
-from lit_rubric.policy.packing import Tree
 from lit_rubric.policy.path import fastest
-from lit_rubric.policy.sampler import Row
+from lit_rubric.policy.protocols import Completion, PromptGroup
 from lit_rubric.policy.skeleton import skeleton
 
 QWEN3 = {
@@ -61,15 +60,16 @@ def sample(policy, prompt_lengths, group_size, observation=5):
 def answered(prompt_tokens, rows, answer_tokens):
     """A group as the sampler leaves it."""
     answer = [1] * answer_tokens, [0.0] * answer_tokens, [True] * answer_tokens
-    return [Row((1,) * prompt_tokens, np.zeros(answer_tokens), *answer) for _ in range(rows)]
+    return [Completion((1,) * prompt_tokens, np.zeros(answer_tokens), *answer) for _ in range(rows)]
 
 
 def one_pack(policy, rows):
-    (pack,) = policy.micro_batches([Tree(rows[0].prompt, dict(enumerate(rows)))])
+    (pack,) = policy.micro_batches([PromptGroup(rows[0].prompt, rows)])
     return pack
 
 
 def update(policy, *groups):
     """With a KL penalty, so that the passes without a gradient run too."""
+    backward = torch.autograd.backward  # as it is now, since the fake GPU replaces it
     with mock.patch.object(policy.loss_scale, "enabled", False):  # it would read the gradient's norm
-        accumulate_gradient(policy, Objective(kl=0.1), reference.scored(groups), policy.work.new_tokens)
+        accumulate_gradient(policy, Objective(kl=0.1), reference.scored(groups), policy.work.new_tokens, backward)

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..policy.model import Policy
-from ..policy.packing import Tree
-from ..policy.path import PLAIN
+from ..policy.protocols import PromptGroup, TokenScorer
 from .rollout import Pending
 from .update import sampler_mismatch
 
@@ -17,7 +15,7 @@ _PROBED_TOKENS = 256
 
 @dataclass(frozen=True)
 class MismatchGuard:
-    policy: Policy
+    policy: TokenScorer
     rounding: float
     """The sampler's error in the self-test, or 0 where none ran."""
 
@@ -28,7 +26,7 @@ class MismatchGuard:
         allowed = bound * (1 + _FEW_TOKENS / tokens)  # a single token may be off by several times the mean
         if mismatch <= allowed:
             return None
-        remedy = "Please report it." if self.policy.path == PLAIN else "Resume with --model.policy.compile false."
+        remedy = "Resume with --model.policy.compile false." if self.policy.on_fast_path else "Please report it."
         return (
             f"The sampler's log-probabilities are {mismatch:.2f} nats a token from the update's, where rounding "
             f"explains {allowed:.2f}, so this batch was not trained on. {remedy}"
@@ -36,11 +34,12 @@ class MismatchGuard:
 
     def probe(self, pending: Pending) -> str | None:
         """The same from a few episodes, for a batch whose update will come only after the adapter has changed."""
-        trees, tokens = [], 0
-        # From the end, since those rows are the likeliest to have been evicted and computed again.
+        probed = []
+        tokens = 0
+        # From the end, since those episodes are the likeliest to have been evicted and computed again.
         for prompt, episodes in zip(reversed(pending.prompts), reversed(pending.episodes), strict=True):
-            trees.append(Tree(prompt, {0: episodes[-1]}))
+            probed.append(PromptGroup(prompt, episodes[-1:]))
             tokens += episodes[-1].length
             if tokens >= _PROBED_TOKENS:
                 break
-        return self.fault(sampler_mismatch(self.policy, trees), tokens)
+        return self.fault(sampler_mismatch(self.policy, probed), tokens)

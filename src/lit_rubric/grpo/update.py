@@ -2,80 +2,87 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import compress
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..policy.memory import advice, retrying
-from ..policy.model import TO_SAVE_MEMORY, Policy
-from ..policy.packing import Pack, Tree
+from ..policy.protocols import PromptGroup, TokenScorer
 from ..types import Group, Scored
 from .loss import Objective, kl_estimate
 
+_KL_GROUPS = 16
 
-@advice("updating", TO_SAVE_MEMORY)
+
 def accumulate_gradient(
-    policy: Policy,
+    policy: TokenScorer,
     objective: Objective,
     scored: Sequence[Scored],
     max_new_tokens: int,
     backward: Callable[[Tensor], None] = torch.autograd.backward,
 ) -> dict[str, float]:
     """Sets the adapter's gradient, and gives the loss with the objective's metrics."""
-    trees: list[Tree] = []
-    advantages: list[float] = []
-    lengths: list[int] = []
-    for one in scored:
-        if not one.group.graded.any():
-            continue
-        trees.append(Tree(one.group.prompt, {}))
-        for episode, advantage in zip(one.group.episodes, one.advantage, strict=True):
-            if advantage or objective.kl:  # otherwise its gradient is 0, and it only counts in the average
-                trees[-1].episodes[len(lengths)] = episode
-            advantages.append(advantage)
-            lengths.append(episode.length)
-    if not lengths:
+    graded = [one for one in scored if one.group.graded.any()]
+    if not graded:
         return {"loss": 0.0, "tokens": 0}
+    advantages = np.concatenate([one.advantage for one in graded])  # [episodes]
+    lengths = np.array([episode.length for one in graded for episode in one.group.episodes], dtype=np.float64)
+    weights = objective.token_weights(lengths, max_new_tokens)  # [episodes]
 
-    weights = objective.token_weights(np.array(lengths, dtype=np.float64), max_new_tokens)
-    advantage_of, weight_of = torch.tensor(np.array([advantages, weights]), device=policy.decoder.device).float()
+    # An episode whose gradient is 0 has now counted in the average, and need not be computed.
+    with_kl = bool(objective.kl)
+    has_grad = [(one.advantage != 0) | with_kl for one in graded]
+    groups = [
+        PromptGroup(one.group.prompt, list(compress(one.group.episodes, mask)))
+        for one, mask in zip(graded, has_grad, strict=True)
+    ]
+    per_episode = np.stack((advantages, weights))[:, np.concatenate(has_grad)]  # [2, computed episodes]
 
     def scaled_backward(scale: float) -> dict[str, float]:
-        policy.model.zero_grad()
-        total = torch.zeros((), device=policy.decoder.device)
+        advantage_of, weight_of = torch.tensor(per_episode, device=policy.device).float()
+        total_loss = torch.zeros((), device=policy.device)
+        token_count = 0
         per_token: dict[str, list[Tensor]] = defaultdict(list)
-        for pack in policy.micro_batches(trees):
-            reference = policy.ref_logprobs(pack) if objective.kl else None
+        for tokens in policy.score(groups, with_reference=with_kl):
             losses, metrics = objective.token_losses(
-                policy.logprobs(pack), pack.sampler_logprobs, advantage_of[pack.episode], reference
+                tokens.logprobs, tokens.sampler_logprobs, advantage_of[tokens.episode], tokens.ref_logprobs
             )
-            loss = (losses * weight_of[pack.episode]).sum()
+            loss = (losses * weight_of[tokens.episode]).sum()
             backward(loss * scale)
-            total += loss.detach()
+            total_loss += loss.detach()
+            token_count += len(losses)
             for name, values in metrics.items():
                 per_token[name].append(values.detach())
-        means = {name: torch.cat(parts).float().mean().item() for name, parts in per_token.items()}
-        return {"loss": total.item(), "tokens": sum(map(len, per_token.get("mismatch", ())))} | means
+        means = {name: _mean(parts) for name, parts in per_token.items()}
+        return {"loss": total_loss.item(), "tokens": token_count} | means
 
-    return retrying(lambda: policy.loss_scale.backward(policy.model, scaled_backward), policy.shrink_updating)
+    return policy.with_grad(scaled_backward)
 
 
-def kl_to_reference(policy: Policy, groups: Sequence[Group]) -> float:
+def kl_to_reference(policy: TokenScorer, groups: Sequence[Group]) -> float:
     """KL per token to the reference, the starting policy, on some episodes that the current one sampled."""
-    trees = [Tree(group.prompt, dict(enumerate(group.episodes))) for group in groups[:16]]
-    return _mean_over(policy, trees, lambda pack: kl_estimate(policy.logprobs(pack), policy.ref_logprobs(pack)))
+    some = [PromptGroup(group.prompt, group.episodes) for group in groups[:_KL_GROUPS]]
+
+    def mean_kl() -> float:
+        parts = []
+        for tokens in policy.score(some, with_reference=True):
+            assert tokens.ref_logprobs is not None
+            parts.append(kl_estimate(tokens.logprobs, tokens.ref_logprobs))
+        return _mean(parts)
+
+    return policy.without_grad(mean_kl)
 
 
-def sampler_mismatch(policy: Policy, trees: Sequence[Tree]) -> float:
+def sampler_mismatch(policy: TokenScorer, groups: Sequence[PromptGroup]) -> float:
     """Between the sampler's log-probabilities and the update's, in nats per token."""
-    return _mean_over(policy, trees, lambda pack: (policy.logprobs(pack) - pack.sampler_logprobs).abs())
+
+    def mean_mismatch() -> float:
+        return _mean([(tokens.logprobs - tokens.sampler_logprobs).abs() for tokens in policy.score(groups)])
+
+    return policy.without_grad(mean_mismatch)
 
 
-@advice("evaluating", TO_SAVE_MEMORY)
-@torch.no_grad()
-def _mean_over(policy: Policy, trees: Sequence[Tree], per_token: Callable[[Pack], Tensor]) -> float:
-    def mean() -> float:
-        return torch.cat([per_token(pack) for pack in policy.micro_batches(trees)]).mean().item()
-
-    return retrying(mean, policy.shrink_updating)
+def _mean(per_token: list[Tensor]) -> float:
+    """Over the tokens of all micro-batches."""
+    return torch.cat(per_token).float().mean().item()

@@ -1,61 +1,43 @@
-"""Schedules rows through the engine: as many decode as the cache has pages for, and each stops by itself."""
+"""The scheduler: as many completions decode as the cache has pages for, and each stops by itself."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
 from itertools import islice
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from ..types import Floats
 from . import memory
 from .cache import Context, Span, pages_for
 from .engine import Draws, Piece
-from .model import Policy
+from .protocols import Completion
+
+if TYPE_CHECKING:
+    from .model import Policy
 
 _HEADROOM = 128
-"""Rows are let in only while all could grow by this many tokens, so that none is let in just to be evicted."""
-
-
-@dataclass(eq=False)
-class Row:
-    """One sequence in the making. Tokens are only ever appended."""
-
-    prompt: tuple[int, ...]
-    uniforms: Floats
-    """One random number for each token that the row may hold, so their count is its limit."""
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    sampled: list[bool] = field(default_factory=list)
-    entropy: float = 0.0
-
-    @property
-    def room(self) -> int:
-        return len(self.uniforms) - len(self.tokens)
-
-    @property
-    def last(self) -> int:
-        """The one token that is not in the cache yet."""
-        return self.tokens[-1] if self.tokens else self.prompt[-1]
+"""Completions are let in only while all could grow by this many tokens, so that none is let in just to be evicted."""
 
 
 class Sampler:
-    """Samples groups of rows, each group with one prompt, from the adapter as it is when this is made.
+    """A `Generation`, from the adapter as it is when this is made. It counts pages, and the engine runs the model.
 
-    `advance` hands back the rows that drew a token of `pause_on` or ran out of room. `resume` or `close` each.
-
-    The first open rows are in the cache, and the rest wait. When they outgrow it, the last are evicted: they keep
-    their tokens, which are computed into the cache again once there is room.
+    The first open completions are running, with their tokens in the cache, and the rest are waiting. When the running
+    ones outgrow the cache, the last are evicted: they keep their tokens, which are prefilled again once there is room.
     """
 
-    def __init__(self, policy: Policy, groups: Sequence[Sequence[Row]], pause_on: Collection[int]) -> None:
-        self._policy, self._engine, self._cache, self._pause_on = policy, policy.engine, policy.engine.cache, pause_on
-        self._open: dict[Row, Context] = {}
-        for rows in groups:
-            prompt = Span()  # all but its last token, which each row takes itself as its first step
-            self._open |= {row: Context(prompt, Span()) for row in rows}
-        self._resident: list[Row] = []
-        self._paused: set[Row] = set()
+    def __init__(self, policy: "Policy", groups: Sequence[Sequence[Completion]], pause_on: Collection[int]) -> None:
+        self._policy = policy
+        self._engine = policy.engine
+        self._cache = policy.engine.cache
+        self._pause_on = pause_on
+        self._open: dict[Completion, Context] = {}
+        """The running ones, and then the waiting ones."""
+        for group in groups:
+            prompt = Span()  # all but its last token, which each completion takes itself as its first step
+            self._open |= {completion: Context(prompt, Span()) for completion in group}
+        self._running: list[Completion] = []
+        self._paused: set[Completion] = set()
+        """They keep their place, and do not decode."""
         self._allocated = False
         self._engine.refresh_adapter()
 
@@ -67,103 +49,120 @@ class Sampler:
 
     @property
     def busy(self) -> bool:
-        """Whether `advance` has anything to do."""
         if not self._allocated:
             return bool(self._open)
-        return not (self._paused.issuperset(self._resident) and self._paused.issuperset(self._schedule()))
+        if not self._paused.issuperset(self._running):
+            return True
+        return not self._paused.issuperset(self._schedule())  # a waiting one may fit by now
 
-    def advance(self) -> list[Row]:
+    def advance(self) -> list[Completion]:
         return memory.retrying(self._advance, self._shrink)
 
-    def resume(self, row: Row, tokens: Sequence[int] = ()) -> None:
-        """Lets a paused row go on, after tokens that it did not write. They must leave it some room."""
-        row.tokens += tokens
-        row.logprobs += [0.0] * len(tokens)
-        row.sampled += [False] * len(tokens)
-        self._paused.remove(row)
+    def resume(self, completion: Completion, tokens: Sequence[int] = ()) -> None:
+        completion.tokens += tokens
+        completion.logprobs += [0.0] * len(tokens)
+        completion.sampled += [False] * len(tokens)
+        self._paused.remove(completion)
 
-    def close(self, row: Row) -> None:
-        if row in self._resident:
-            self._evict(row)
-        self._paused.remove(row)
-        del self._open[row]
+    def close(self, completion: Completion) -> None:
+        if completion in self._running:
+            self._evict(completion)
+        self._paused.remove(completion)
+        del self._open[completion]
 
-    def _advance(self) -> list[Row]:
+    def _advance(self) -> list[Completion]:
         if not self._allocated:
-            self._policy.allocate_cache(self._pages_needed(growth=self._policy.work.new_tokens)[-1])
+            pages_at_full_length = self._pages_needed(growth=self._policy.work.new_tokens)[-1]
+            self._policy.allocate_cache(pages_at_full_length)
             self._allocated = True
         scheduled = self._schedule()
-        for row in self._resident[len(scheduled) :]:
-            self._evict(row)
-        self._resident = scheduled
-        running = [row for row in scheduled if row not in self._paused]
-        if not running:
+        for completion in self._running[len(scheduled) :]:
+            self._evict(completion)
+        self._running = scheduled
+        batch = [completion for completion in scheduled if completion not in self._paused]
+        if not batch:
             return []
-        burst = min(self._engine.burst, *(row.room for row in running))
-        self._prefill(running, burst)
-        uniforms = np.stack([row.uniforms[len(row.tokens) :][:burst] for row in running])
-        draws = self._engine.decode([self._open[row] for row in running], [row.last for row in running], uniforms)
-        stopped = [row for row, drawn in zip(running, draws, strict=True) if not self._append(row, drawn)]
+
+        burst = min(self._engine.burst, *(completion.room for completion in batch))
+        self._prefill(batch, burst)
+        for completion, drawn in zip(batch, self._decode(batch, burst), strict=True):
+            self._append(completion, drawn)
+        stopped = [completion for completion in batch if not completion.room or completion.last in self._pause_on]
         self._paused.update(stopped)
         return stopped
 
-    def _schedule(self) -> list[Row]:
-        """The rows to have in the cache for the next burst."""
+    def _schedule(self) -> list[Completion]:
+        """Those to be running in the next burst."""
 
-        def rows_that_fit(growth: int, most: int) -> int:
+        def count_that_fit(growth: int, most: int) -> int:
             return int(np.searchsorted(self._pages_needed(growth, most), self._cache.pages, side="right"))
 
-        count = rows_that_fit(_HEADROOM, self._policy.plan.rows)
-        if count < len(self._resident):
-            count = rows_that_fit(self._engine.burst, len(self._resident))
+        count = count_that_fit(_HEADROOM, self._policy.plan.rows)
+        if count < len(self._running):  # none is evicted for the headroom's sake
+            count = count_that_fit(self._engine.burst, len(self._running))
         return list(islice(self._open, count))
 
     def _pages_needed(self, growth: int, most_rows: int | None = None) -> list[int]:
-        """By the first open row, the first two, and so on, if each grew by this many tokens."""
-        totals, total, previous = [], 0, None
-        for row, context in islice(self._open.items(), most_rows or self._policy.plan.rows):
-            if context.prompt is not previous:
-                total, previous = total + pages_for(len(row.prompt) - 1), context.prompt
-            total += pages_for(len(row.tokens) + min(growth, row.room))
+        """By the first open completion, the first two, and so on, if each grew by this many tokens."""
+        totals: list[int] = []
+        total = 0
+        counted_prompt = None
+        for completion, context in islice(self._open.items(), most_rows or self._policy.plan.rows):
+            if context.prompt is not counted_prompt:
+                total += pages_for(len(completion.prompt) - 1)
+                counted_prompt = context.prompt
+            total += pages_for(len(completion.tokens) + min(growth, completion.room))
             totals.append(total)
         return totals
 
-    def _prefill(self, rows: Sequence[Row], burst: int) -> None:
-        """Gives the rows their pages, and computes what the cache lacks of their prompts and their own tokens."""
+    def _prefill(self, batch: Sequence[Completion], burst: int) -> None:
+        """Gives out pages for the burst, and computes what the cache lacks of the prompts and their own tokens."""
         prompts: list[Piece] = []
         answers: list[Piece] = []
-        for row in rows:
-            prompt, own = context = self._open[row]
-            if len(row.prompt) > 1 and not prompt.pages:
-                self._cache.grow(prompt, len(row.prompt) - 1)
-                prompts.append((Context(Span(), prompt), row.prompt[:-1]))
-            self._cache.grow(own, len(row.tokens) + burst)
-            if own.length < len(row.tokens):
-                answers.append((context, [row.prompt[-1], *row.tokens[:-1]][own.length :]))
-        for pieces in filter(None, (prompts, answers)):
-            self._engine.prefill(pieces, self._policy.plan.prefill_tokens)
+        for completion in batch:
+            context = self._open[completion]
+            prompt, own = context
+            if len(completion.prompt) > 1 and not prompt.pages:
+                shared_tokens = completion.prompt[:-1]
+                self._cache.grow(prompt, len(shared_tokens))
+                prompts.append((Context(Span(), prompt), shared_tokens))
+            self._cache.grow(own, len(completion.tokens) + burst)
+            if own.length < len(completion.tokens):  # it has read an observation, or was evicted
+                own_tokens = [completion.prompt[-1], *completion.tokens[:-1]]
+                answers.append((context, own_tokens[own.length :]))
+        for pieces in (prompts, answers):  # in this order, as answers attend to prompts
+            if pieces:
+                self._engine.prefill(pieces, self._policy.plan.prefill_tokens)
 
-    def _append(self, row: Row, drawn: Draws) -> bool:
-        """Whether the row runs on."""
+    def _decode(self, batch: Sequence[Completion], burst: int) -> list[Draws]:
+        contexts = [self._open[completion] for completion in batch]
+        last_tokens = [completion.last for completion in batch]
+        unused_uniforms = [completion.uniforms[len(completion.tokens) :] for completion in batch]
+        uniforms = np.stack([unused[:burst] for unused in unused_uniforms])  # [rows, burst]
+        return self._engine.decode(contexts, last_tokens, uniforms)
+
+    def _append(self, completion: Completion, drawn: Draws) -> None:
+        """Keeps the draws up to the first that pauses it."""
         tokens, logprobs, entropies = drawn
-        kept = next((count for count, token in enumerate(tokens, 1) if token in self._pause_on), len(tokens))
-        row.tokens += tokens[:kept]
-        row.logprobs += logprobs[:kept]
-        row.sampled += [True] * kept
-        row.entropy += sum(entropies[:kept])
-        self._open[row].own.length += kept
-        return row.room > 0 and row.last not in self._pause_on
+        pauses = (count for count, token in enumerate(tokens, 1) if token in self._pause_on)
+        kept = next(pauses, len(tokens))
+        completion.tokens += tokens[:kept]
+        completion.logprobs += logprobs[:kept]
+        completion.sampled += [True] * kept
+        completion.entropy += sum(entropies[:kept])
+        self._open[completion].own.length += kept
 
-    def _evict(self, row: Row) -> None:
-        prompt, own = self._open[row]
-        self._resident.remove(row)
+    def _evict(self, completion: Completion) -> None:
+        prompt, own = self._open[completion]
+        self._running.remove(completion)
         self._cache.free(own)
-        if all(self._open[other].prompt is not prompt for other in self._resident):
+        prompt_in_use = any(self._open[other].prompt is prompt for other in self._running)
+        if not prompt_in_use:
             self._cache.free(prompt)
 
     def _shrink(self) -> bool:
-        """Starts again from an empty and smaller cache. No row loses a token."""
-        for row in list(self._resident):
-            self._evict(row)
+        """Starts again from an empty and smaller cache. No completion loses a token."""
+        for completion in list(self._running):
+            self._evict(completion)
         self._allocated = False
         return self._policy.shrink_sampling()

@@ -26,15 +26,17 @@ class LossScale:
     def backward(self, model: Any, scaled_backward: Callable[[float], T]) -> T:
         """Leaves the unscaled gradient on the model, finite if any scale allows. The function takes the scale."""
         if not self.enabled:
+            model.zero_grad()
             return scaled_backward(1.0)
         scale = self.value
         while scale >= _LEAST:
+            model.zero_grad()
             result = scaled_backward(scale)
-            gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
-            if not gradients:
+            grads = [weight.grad for weight in model.parameters() if weight.grad is not None]
+            if not grads:
                 return result
-            torch._foreach_div_(gradients, scale)
-            if torch.nn.utils.get_total_norm(gradients).isfinite():
+            torch._foreach_div_(grads, scale)
+            if torch.nn.utils.get_total_norm(grads).isfinite():
                 self._succeeded_at(scale)
                 return result
             scale /= 4
@@ -44,4 +46,5 @@ class LossScale:
         self.clean_steps = self.clean_steps + 1 if scale == self.value else 0
         self.value = scale
         if self.clean_steps == _GROWTH_INTERVAL:
-            self.value, self.clean_steps = scale * 2, 0
+            self.value = scale * 2
+            self.clean_steps = 0

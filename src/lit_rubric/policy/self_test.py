@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, count
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -14,16 +14,16 @@ from ..errors import RunStopped
 from ..types import keyed_rng
 from . import memory
 from .model import LEAST_TOKENS, TO_SAVE_MEMORY, Policy
-from .packing import Tree
 from .path import PLAIN, capability_of, fastest
-from .sampler import Row, Sampler
+from .protocols import Completion, PromptGroup
+from .sampler import Sampler
 from .scaling import LossScale
 
 log = logging.getLogger(__name__)
 
-Groups = Sequence[Sequence[Row]]
-Scorer = Callable[[Policy, Groups], Iterator[tuple[Tensor, Tensor]]]
-"""Gives the sampled tokens' log-probabilities in parts, each with the row that each token is from."""
+Groups = Sequence[Sequence[Completion]]
+Forward = Callable[[Policy, Groups], Iterator[tuple[Tensor, Tensor]]]
+"""Gives the sampled tokens' log-probabilities in parts, each with the number of each token's completion."""
 
 _PROMPT_TOKENS = (130, 9)  # the first fills pages, and a whole block of FlexAttention's mask
 _GROUP_SIZE = 2
@@ -61,8 +61,8 @@ def choose_path(policy: Policy) -> Errors | None:
 
     How far rounding alone moves the numbers depends on the model, so the plain path's errors are the yardstick.
     """
-    fast = fastest(policy.config, policy.decoder.dtype, capability_of(policy.decoder.device))
-    if fast == PLAIN and policy.decoder.device.type == "cpu":  # the project's own tests run this very code
+    fast = fastest(policy.config, policy.decoder.dtype, capability_of(policy.device))
+    if fast == PLAIN and policy.device.type == "cpu":  # the project's own tests run this very code
         return None
     log.info("%s this GPU against transformers.", "Compiling, and testing" if fast.compiled else "Testing")
     plain = measure(policy)
@@ -78,7 +78,7 @@ def choose_path(policy: Policy) -> Errors | None:
     except Exception as error:  # compilers and drivers fail in more ways than can be listed
         log.debug("The fast path failed.", exc_info=True)
         reason = f"cannot run here ({_root_cause(error)})"
-        _require_a_working_gpu(policy.decoder.device, reason)
+        _require_a_working_gpu(policy.device, reason)
     else:
         if errors.within(allowed):
             log.info("The fast path agrees with transformers: %s.", errors)
@@ -90,24 +90,26 @@ def choose_path(policy: Policy) -> Errors | None:
 
 
 def measure(policy: Policy) -> Errors:
-    """Samples a few rows as a run does, with a non-zero adapter. The policy is left as it was."""
+    """Samples a few completions as a run does, with a non-zero adapter. The policy is left as it was."""
     with _under_test(policy):
         groups = _sample(policy)
-        rows = [row for group in groups for row in group]
-        sampled = torch.tensor([p for row in rows for p, own in zip(row.logprobs, row.sampled, strict=True) if own])
-        expected, expected_gradient = _with_gradient(policy, groups, _through_transformers)
-        trained, gradient = _with_gradient(policy, groups, _through_the_update)
+        completions = chain.from_iterable(groups)
+        sampled = torch.cat([torch.tensor(one.logprobs)[one.sampled] for one in completions])  # [sampled tokens]
+        expected, expected_grad = _with_grad(policy, groups, _through_transformers)
+        trained, grad = _with_grad(policy, groups, _through_the_update)
         evaluated = _logprobs(policy, groups, _through_the_update)  # with no gradient, other compiled code runs
+    trainer_errors = (torch.stack((trained, evaluated)) - expected).abs()  # [2, sampled tokens]
     return Errors(
         sampler=(sampled - expected).abs().mean().item(),
-        trainer=(torch.stack((trained, evaluated)) - expected).abs().mean(1).max().item(),
-        gradient=((gradient - expected_gradient).norm() / expected_gradient.norm()).item(),
+        trainer=trainer_errors.mean(1).max().item(),
+        gradient=((grad - expected_grad).norm() / expected_grad.norm()).item(),
     )
 
 
 @contextlib.contextmanager
 def _under_test(policy: Policy) -> Iterator[None]:
-    work, plan, generator = policy.work, policy.plan, torch.Generator().manual_seed(0)
+    work, plan = policy.work, policy.plan
+    generator = torch.Generator().manual_seed(0)
     adapted = [module for module in policy.model.modules() if hasattr(module, "lora_B")]
     ups = [module.lora_B["default"].weight for module in adapted]
     saved = [up.detach().clone() for up in ups]
@@ -130,57 +132,60 @@ def _under_test(policy: Policy) -> Iterator[None]:
 
 
 def _sample(policy: Policy) -> Groups:
-    """Rows pause at one token in eight, so that they fall out of step. The first time, each reads an observation."""
+    """Completions pause at one token in eight, and so fall out of step. The first time, each reads an observation."""
     rng = keyed_rng("self-test")
+    vocabulary = len(policy.head.weight)
 
     def text(length: int) -> list[int]:
-        return list(map(int, rng.integers(len(policy.decoder.head), size=length)))
+        return list(map(int, rng.integers(vocabulary, size=length)))
 
     prompts = [tuple(text(length)) for length in _PROMPT_TOKENS]
-    groups = [[Row(prompt, rng.random(_ANSWER_TOKENS)) for _ in range(_GROUP_SIZE)] for prompt in prompts]
-    with Sampler(policy, groups, pause_on=range(0, len(policy.decoder.head), 8)) as sampler:
+    groups = [[Completion(prompt, rng.random(_ANSWER_TOKENS)) for _ in range(_GROUP_SIZE)] for prompt in prompts]
+    with Sampler(policy, groups, pause_on=range(0, vocabulary, 8)) as sampler:
         while sampler.busy:
-            for row in sampler.advance():
-                if not row.room:
-                    sampler.close(row)
-                elif all(row.sampled) and row.room > _OBSERVATION_TOKENS:
-                    sampler.resume(row, text(_OBSERVATION_TOKENS))
+            for completion in sampler.advance():
+                if not completion.room:
+                    sampler.close(completion)
+                elif all(completion.sampled) and completion.room > _OBSERVATION_TOKENS:
+                    sampler.resume(completion, text(_OBSERVATION_TOKENS))
                 else:
-                    sampler.resume(row)
+                    sampler.resume(completion)
     return groups
 
 
 def _through_transformers(policy: Policy, groups: Groups) -> Iterator[tuple[Tensor, Tensor]]:
-    for number, row in enumerate(chain.from_iterable(groups)):
-        tokens = torch.tensor([*row.prompt, *row.tokens], device=policy.decoder.device)
-        logits = policy.model(tokens[None, :-1], use_cache=False, logits_to_keep=len(row.tokens)).logits[0]
-        logprobs = (logits.float() / policy.head.temperature).log_softmax(1).gather(1, tokens[len(row.prompt) :, None])
-        yield logprobs[row.sampled, 0], torch.full((sum(row.sampled),), number)
+    for number, completion in enumerate(chain.from_iterable(groups)):
+        tokens = torch.tensor([*completion.prompt, *completion.tokens], device=policy.device)
+        inputs = tokens[None, :-1]  # [1, tokens - 1]
+        targets = tokens[len(completion.prompt) :, None]  # [new tokens, 1]
+        logits = policy.model(inputs, use_cache=False, logits_to_keep=len(targets)).logits[0]  # [new tokens, vocab]
+        logprobs = (logits.float() / policy.head.temperature).log_softmax(1).gather(1, targets)
+        yield logprobs[completion.sampled, 0], torch.full((sum(completion.sampled),), number)
 
 
 def _through_the_update(policy: Policy, groups: Groups) -> Iterator[tuple[Tensor, Tensor]]:
-    numbers = count()
-    trees = [Tree(rows[0].prompt, {next(numbers): row for row in rows}) for rows in groups]
-    return ((policy.logprobs(pack), pack.episode) for pack in policy.micro_batches(trees))
+    for tokens in policy.score([PromptGroup(group[0].prompt, group) for group in groups]):
+        yield tokens.logprobs, tokens.episode
 
 
-def _logprobs(policy: Policy, groups: Groups, scorer: Scorer, scale: float | None = None) -> Tensor:
-    """Of the sampled tokens, row by row. With a scale, the gradient of their sum is left on the adapter."""
-    policy.model.zero_grad()
-    found, rows = [], []
+def _logprobs(policy: Policy, groups: Groups, forward: Forward, scale: float | None = None) -> Tensor:
+    """Of the sampled tokens, in the completions' order. With a scale, their sum's gradient is added to the adapter."""
+    found, numbers = [], []
     with torch.set_grad_enabled(scale is not None):
-        for logprobs, row_of_each in scorer(policy, groups):
+        for logprobs, number_of_each in forward(policy, groups):
             if scale:
                 torch.autograd.backward(logprobs.sum() * scale)
             found.append(logprobs.detach().cpu())
-            rows.append(row_of_each.cpu())
-    return torch.cat(found)[torch.cat(rows).argsort(stable=True)]
+            numbers.append(number_of_each.cpu())
+    order = torch.cat(numbers).argsort(stable=True)
+    return torch.cat(found)[order]
 
 
-def _with_gradient(policy: Policy, groups: Groups, scorer: Scorer) -> tuple[Tensor, Tensor]:
+def _with_grad(policy: Policy, groups: Groups, forward: Forward) -> tuple[Tensor, Tensor]:
     scale = LossScale(policy.loss_scale.enabled, value=1.0)
-    logprobs = scale.backward(policy.model, partial(_logprobs, policy, groups, scorer))
-    return logprobs, torch.cat([weight.grad.flatten() for weight in policy.model.parameters() if weight.requires_grad])
+    logprobs = scale.backward(policy.model, partial(_logprobs, policy, groups, forward))
+    grads = [weight.grad.flatten() for weight in policy.model.parameters() if weight.requires_grad]
+    return logprobs, torch.cat(grads)
 
 
 def _require_a_working_gpu(device: torch.device, reason: str) -> None:
