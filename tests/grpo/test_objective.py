@@ -1,5 +1,7 @@
 """Scores, advantages, and the loss and gradient against a naive implementation."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,8 @@ from hypothesis import strategies as st
 
 import reference
 import tiny
-from lit_rubric import Group, Objective, Scored
+from lit_rubric import Criterion, Group, Objective
+from lit_rubric.grpo.defense import Defenses
 from lit_rubric.grpo.reward import advantage, score, worst_verdicts
 from lit_rubric.grpo.update import accumulate_gradient
 
@@ -35,7 +38,7 @@ def test_equal_rewards_have_exactly_no_advantage(rewards):
     assert advantage(np.array(rewards)).tolist() == [0.0] * len(rewards)
 
 
-def test_an_ungraded_episode_is_not_a_zero():
+def test_a_missing_reward_is_not_a_zero():
     assert advantage(np.array([0.2, np.nan, 0.6])) == pytest.approx([-(0.5**0.5), 0, 0.5**0.5])
 
 
@@ -46,30 +49,34 @@ def test_centring_alone_and_a_floor():
 
 
 def stale_groups(policy, objective):
-    """Sampled by an earlier adapter, so that ratios clip; ragged, with tool output, a flat group and a gap."""
-    sampled = reference.sample(policy, reference.rows(limit=24), pause_on=range(4), insert=[9, 10])
+    """Sampled by an earlier adapter, so that ratios clip; ragged, with tool output, a flat group and ungraded ones."""
+    rows = reference.rows([*reference.PROMPTS, (1, 7)], limit=24)
+    sampled = reference.sample(policy, rows, pause_on=range(4), insert=[9, 10])
     reference.perturb(policy, seed=5)
-    scored = []
-    for rows, reward in zip(sampled, np.array([[0.1, 0.9, 0.4], [0.5, 0.5, 0.5], [0.8, np.nan, 0.3]]), strict=True):
-        episodes = tuple(map(reference.episode, rows))
-        group = Group(tiny.tasks()[0], rows[0].prompt, episodes, reward[:, None], reward, 0, 0)
-        scored.append(Scored(group, reward, reward, objective.advantage(reward)))
+    outcomes = np.array([[0.1, 0.9, 0.4], [0.5, 0.5, 0.5], [0.8, np.nan, 0.3], [np.nan] * 3])
+    task = replace(tiny.tasks()[0], rubric=(Criterion("is good"),))
+    groups = [
+        Group(task, rows[0].prompt, tuple(map(reference.episode, rows)), outcome[:, None], outcome, 0, 0)
+        for rows, outcome in zip(sampled, outcomes, strict=True)
+    ]
+    scored = Defenses([]).score(groups, objective)
+    assert scored[2].advantage[1] == scored[2].advantage[2] < 0  # so the ungraded episode has a gradient
     return scored
 
 
 def naive_loss(policy, objective, scored, limit):
     sums, lengths = [], []
     for one in scored:
-        for episode, gain, reward in zip(one.group.episodes, one.advantage, one.reward, strict=True):
-            if np.isnan(reward):
-                continue
+        if np.isnan(one.group.outcome).all():
+            continue
+        for episode, gain in zip(one.group.episodes, one.advantage, strict=True):
             own = torch.tensor(episode.sampled)
             now = reference.logprobs(policy, one.group.prompt, episode.tokens)[own]
             with policy.model.disable_adapter(), torch.no_grad():
-                start = reference.logprobs(policy, one.group.prompt, episode.tokens)[own]
+                ref = reference.logprobs(policy, one.group.prompt, episode.tokens)[own]
             ratio = torch.exp(now - torch.tensor(episode.logprobs)[own])
             surrogate = torch.min(ratio * gain, ratio.clamp(1 - objective.clip_low, 1 + objective.clip_high) * gain)
-            sums.append((objective.kl * (torch.exp(start - now) - (start - now) - 1) - surrogate).sum())
+            sums.append((objective.kl * (torch.exp(ref - now) - (ref - now) - 1) - surrogate).sum())
             lengths.append(len(now))
     if objective.average == "sequence":
         return sum(total / length for total, length in zip(sums, lengths, strict=True)) / len(sums)
@@ -94,13 +101,29 @@ def test_loss_and_gradient_equal_a_naive_implementations(objective, config):
     expected = naive_loss(policy, objective, scored, 24)
     gradients = torch.autograd.grad(expected, weights)
 
-    figures = accumulate_gradient(policy, objective, scored, 24)
+    metrics = accumulate_gradient(policy, objective, scored, 24)
 
-    assert 0 < figures["clip_fraction"] < 1
-    assert figures["loss"] == pytest.approx(expected.item(), abs=1e-5)
+    assert 0 < metrics["clip_fraction"] < 1
+    assert metrics["loss"] == pytest.approx(expected.item(), abs=1e-5)
     for weight, gradient in zip(weights, gradients, strict=True):
         assert gradient.any()
         torch.testing.assert_close(weight.grad, gradient, atol=2e-5, rtol=1e-3)
+
+
+def test_episodes_with_no_advantage_are_computed_only_for_a_kl_penalty():
+    policy = reference.policy()
+    _, flat, _, ungraded = stale_groups(policy, Objective())
+    assert accumulate_gradient(policy, Objective(), [flat, ungraded], 24) == {"loss": 0, "tokens": 0}
+    metrics = accumulate_gradient(policy, Objective(kl=0.1), [flat, ungraded], 24)
+    assert metrics["tokens"] == sum(episode.length for episode in flat.group.episodes)
+
+
+def test_each_micro_batch_goes_through_the_callers_backward():
+    policy, losses = reference.policy(micro_batch_tokens=45), []
+    metrics = accumulate_gradient(policy, Objective(), stale_groups(policy, Objective()), 24, losses.append)
+    assert len(losses) > 1
+    assert sum(losses).item() == pytest.approx(metrics["loss"])
+    assert all(weight.grad is None for weight in policy.model.parameters())
 
 
 def test_no_logits_are_kept_for_the_backward_pass():

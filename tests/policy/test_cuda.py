@@ -136,7 +136,17 @@ def test_with_no_c_compiler_a_run_takes_the_plain_path(tmp_path):
 
 def test_a_seed_gives_the_adapter_that_it_gives_on_a_cpu(tmp_path):
     on_gpu, on_cpu = (tiny.fit(tmp_path, steps=0, accelerator=accelerator) for accelerator in ("cuda", "cpu"))
-    assert tiny.same_weights(on_gpu, on_cpu)
+    torch.testing.assert_close(on_gpu.state_dict(), on_cpu.state_dict(), rtol=0, atol=0, check_device=False)
+
+
+def test_the_adapter_stays_beside_the_base_after_a_fit_and_when_the_module_is_moved(tmp_path):
+    module = tiny.fit(tmp_path, model=tiny.module({"compile": False}), accelerator="cuda")
+    tokens = torch.tensor([[1, 5, 9]], device="cuda")
+    assert all(weight.is_cuda for weight in module.policy.model.parameters())
+    expected = module.policy.model(tokens).logits
+    module.cpu().to("cpu", torch.float16)
+    assert all(weight.is_cuda and weight.dtype == torch.float32 for weight in module.parameters())
+    torch.testing.assert_close(module.policy.model(tokens).logits, expected)
 
 
 def test_a_deleted_policy_frees_its_cache_at_once():

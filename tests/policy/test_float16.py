@@ -80,10 +80,35 @@ def test_activations_that_overflow_stop_the_run_before_any_grading(tmp_path):
     assert model.judge.calls == 0
 
 
-def test_an_overflow_that_no_scale_cures_stops_the_run_and_leaves_the_scale():
+def test_an_overflow_that_no_scale_cures_shows_in_the_gradient_and_leaves_the_scale():
     policy = reference.policy(**FLOAT16)
     scored, scale = reference.scored(reference.sample(policy, reference.rows())), policy.loss_scale.state_dict()
     policy.decoder.layers[0].gate_up.weight.mul_(1000)
-    with pytest.raises(RunStopped, match="overflow float16"):
-        accumulate_gradient(policy, Objective(), scored, 20)
+    accumulate_gradient(policy, Objective(), scored, 20)
+    assert not reference.gradient(policy).isfinite().all()
     assert policy.loss_scale.state_dict() == scale
+
+
+class Overflow(Callback):
+    """In the backward pass of these steps, at every loss scale."""
+
+    def __init__(self, steps):
+        self.steps = steps
+
+    def on_train_start(self, trainer, module):
+        weight = next(module.parameters())
+        weight.register_hook(lambda grad: grad + torch.inf if module.run.step in self.steps else grad)
+
+
+def test_such_a_batch_is_skipped(tmp_path):
+    model = tiny.fit(tmp_path, [Overflow({1, 2, 4})], steps=6, model=tiny.module(FLOAT16))
+    assert list(tiny.curve(model, "train/skipped").values()) == [0, 1, 1, 0, 1, 0]
+    assert all(weight.isfinite().all() for weight in model.parameters())
+    assert model.policy.loss_scale.value > 1
+
+
+def test_three_such_batches_in_a_row_stop_the_run_with_the_weights_from_before_them(tmp_path):
+    model = tiny.module(FLOAT16)
+    with pytest.raises(RunStopped, match=r"3 batches in a row\. Set model\.policy\.dtype"):
+        tiny.fit(tmp_path, [Overflow({1, 2, 3})], steps=6, model=model)
+    assert tiny.same_weights(model, tiny.fit(tmp_path, steps=1, model=tiny.module(FLOAT16)))

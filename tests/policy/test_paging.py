@@ -124,7 +124,7 @@ def test_sampling_that_runs_out_of_memory_goes_on_with_fewer_rows(monkeypatch, c
 def test_an_update_that_runs_out_of_memory_midway_gives_the_same_gradient(room):
     policy = reference.policy()
     scored = reference.scored(reference.sample(policy, reference.rows(PROMPTS * 2, 4, 60), pause_on=()))
-    figures = accumulate_gradient(policy, Objective(), scored, 60)
+    metrics = accumulate_gradient(policy, Objective(), scored, 60)
     expected, packs, logprobs = reference.gradient(policy), iter(range(10**6)), policy.logprobs
 
     def within_the_room(pack):
@@ -132,7 +132,7 @@ def test_an_update_that_runs_out_of_memory_midway_gives_the_same_gradient(room):
         return (logprobs if next(packs) == 0 or fits else out_of_memory)(pack)
 
     policy.logprobs = within_the_room
-    assert accumulate_gradient(policy, Objective(), scored, 60) == pytest.approx(figures, abs=1e-6)
+    assert accumulate_gradient(policy, Objective(), scored, 60) == pytest.approx(metrics, abs=1e-6)
     torch.testing.assert_close(reference.gradient(policy), expected)
     assert policy.plan.micro_batch_tokens < 500
     assert policy.plan.recompute == (room == 100)
