@@ -13,6 +13,8 @@ MAX_TEXT_CHARS = 1_000_000
 MAX_WEIGHT = 1_000_000
 WEIGHT_NAMES = ("weight", "points")
 AMBIGUOUS_NUMBER = "the mark could set off decimals or thousands, so add a 0 after decimals or drop a thousands mark"
+_THREE_DIGITS_AFTER_A_COMMA = re.compile(r"\s*[-−+]?[1-9]\d{0,2},\d{3}\s*")
+_LIST_AS_TEXT = re.compile(r"""\s*\[\s*['"].*['"]\s*\]\s*""", re.DOTALL)
 
 
 def plain_name(name: str) -> str:
@@ -47,15 +49,16 @@ def _as_number(value: Any) -> Any:
         raise ValueError("should be a number")
     if not isinstance(value, str):
         return value
-    if re.fullmatch(r"\s*[-−+]?[1-9]\d{0,2},\d{3}\s*", value):
+    if _THREE_DIGITS_AFTER_A_COMMA.fullmatch(value):
         raise ValueError(AMBIGUOUS_NUMBER)
     return value.replace(",", ".").replace("−", "-")
 
 
 def _as_answers(value: Any) -> Any:
-    if isinstance(value, str) and re.fullmatch(r"""\s*\[\s*['"].*['"]\s*\]\s*""", value, re.DOTALL):
+    if isinstance(value, str) and _LIST_AS_TEXT.fullmatch(value):
         raise ValueError("is a list saved as text; use JSONL or Parquet, which keep lists")
-    return [answer for answer in (value if isinstance(value, list) else [value]) if not _is_blank(answer)]
+    answers = value if isinstance(value, list) else [value]
+    return [answer for answer in answers if not _is_blank(answer)]
 
 
 def _as_turns(value: Any) -> Any:
@@ -85,9 +88,9 @@ def _with_a_request(turns: list[Turn]) -> list[Turn]:
     return turns
 
 
-Chat = Annotated[list[Turn], BeforeValidator(_as_turns), AfterValidator(_with_a_request)]
+Conversation = Annotated[list[Turn], BeforeValidator(_as_turns), AfterValidator(_with_a_request)]
 """Chat messages, or the text of one user message."""
 
 
-def as_messages(chat: Chat) -> tuple[Message, ...]:
-    return tuple(Message(role=turn.role, content=turn.content) for turn in chat)
+def as_messages(conversation: Conversation) -> tuple[Message, ...]:
+    return tuple(Message(role=turn.role, content=turn.content) for turn in conversation)

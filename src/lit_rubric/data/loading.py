@@ -14,7 +14,7 @@ from ..types import Criterion, Passage, Task
 from .rubrics import Own, TableRow
 from .schemas import PASSAGES, TASKS, TaskRow
 from .sources import Rows, numbered, read_rows
-from .table import Table
+from .table import CriterionTable
 
 MAX_CRITERIA = 500
 
@@ -57,7 +57,7 @@ def load_passages(source: str | Path) -> Iterator[Passage]:
 
 
 def _read_tasks(rows: Rows, source: str) -> Iterator[Task]:
-    table = Table()
+    table = CriterionTable()
     ignored: set[str] = set()
     record: TaskRow | None = None
     for where, row in rows:

@@ -6,14 +6,14 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, AliasPath, BeforeValidator, Field
 
 from ..types import Message, Passage, Task
-from .fields import Answers, Chat, Flag, Label, Record, Text, as_messages
+from .fields import Answers, Conversation, Flag, Label, Record, Text, as_messages
 
 
 class Question(Record):
     """Bamboogle and FlashRAG."""
 
     id: Label = Field("", validation_alias=AliasChoices("id", "_id"))
-    question: Chat
+    question: Conversation
     answers: Answers = Field(validation_alias=AliasChoices("golden_answers", "answers", "answer"))
 
     def task(self) -> Task:
@@ -56,7 +56,7 @@ class MuSiQue(Question):
 
 
 class SearchR1(Record):
-    prompt: Chat
+    prompt: Conversation
     answers: Answers = Field(
         validation_alias=AliasChoices(
             AliasPath("reward_model", "ground_truth", "target"), AliasPath("reward_model", "ground_truth")
@@ -66,7 +66,8 @@ class SearchR1(Record):
     def task(self) -> Task:
         request = [turn.content for turn in self.prompt if turn.role == "user"][-1]
         instructions, marker, question = request.partition("Question:")
-        content = question.strip() if marker and "<answer>" in instructions else request
+        has_instructions = marker and "<answer>" in instructions  # the environment brings its own
+        content = question.strip() if has_instructions else request
         return Task("", (Message(role="user", content=content),), answers=self.answers)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, AliasPath, BeforeValidator, Field
 
 from ..types import Criterion, Task
-from .fields import WEIGHT_NAMES, Answers, Chat, Flag, Label, Record, Text, Weight, as_messages
+from .fields import WEIGHT_NAMES, Answers, Conversation, Flag, Label, Record, Text, Weight, as_messages
 from .questions import TitleAndText
 
 
@@ -32,23 +32,26 @@ def _named(field: str, value: Any) -> Any:
     return {field: value} if isinstance(value, str) else value
 
 
+_CriterionOrText = Annotated[_ListedCriterion, BeforeValidator(partial(_named, "criterion"))]
+_PassageOrText = Annotated[_ListedPassage, BeforeValidator(partial(_named, "text"))]
+
+
 class Own(Record, extra="allow"):
     id: Label = ""
-    prompt: Chat
-    rubric: list[Annotated[_ListedCriterion, BeforeValidator(partial(_named, "criterion"))]] = Field(
-        default_factory=list
-    )
+    prompt: Conversation
+    rubric: list[_CriterionOrText] = Field(default_factory=list)
     answers: Answers = ()
-    passages: list[Annotated[_ListedPassage, BeforeValidator(partial(_named, "text"))]] = Field(default_factory=list)
+    passages: list[_PassageOrText] = Field(default_factory=list)
 
     def task(self) -> Task:
-        rubric, passages = (item.build() for item in self.rubric), (item.passage() for item in self.passages)
-        return Task(self.id, as_messages(self.prompt), tuple(rubric), self.answers, tuple(passages))
+        rubric = tuple(item.build() for item in self.rubric)
+        passages = tuple(item.passage() for item in self.passages)
+        return Task(self.id, as_messages(self.prompt), rubric, self.answers, passages)
 
 
 class TableRow(_OwnCriterion, extra="allow"):
     id: Label = ""
-    prompt: Chat = Field(default_factory=list)
+    prompt: Conversation = Field(default_factory=list)
 
 
 class _RubricHubCriterion(Record):
@@ -58,7 +61,7 @@ class _RubricHubCriterion(Record):
 
 
 class RubricHub(Record):
-    prompt: Chat
+    prompt: Conversation
     rubrics: list[_RubricHubCriterion] = Field(validation_alias=AliasPath("reward_model", "rubrics"))
 
     def task(self) -> Task:
@@ -78,7 +81,7 @@ class _HealthBenchCriterion(Record):
 
 class HealthBench(Record):
     prompt_id: Label = ""
-    prompt: Chat
+    prompt: Conversation
     rubrics: list[_HealthBenchCriterion]
 
     def task(self) -> Task:
@@ -92,7 +95,7 @@ class _ResearchQACriterion(Record):
 
 class ResearchQA(Record):
     id: Label = ""
-    query: Chat
+    query: Conversation
     rubric: list[_ResearchQACriterion]
 
     def task(self) -> Task:
@@ -107,7 +110,7 @@ class _RaRCriterion(Record):
 class RaR(Record):
     """Its `reference_answer` is a worked answer, which token F1 could not use."""
 
-    question: Chat
+    question: Conversation
     rubric: list[_RaRCriterion]
 
     def task(self) -> Task:

@@ -35,7 +35,8 @@ class Schemas(Generic[R]):
             raise InputError(f"{where}: expected an object with named fields, got {reprlib.repr(row)}")
         schema = self.find(_column_names(row)) or fallback
         if schema is None:
-            raise InputError(f"{where}: expected {self.expected}, got the fields {', '.join(map(repr, row))[:200]}")
+            fields = ", ".join(map(repr, row))
+            raise InputError(f"{where}: expected {self.expected}, got the fields {fields[:200]}")
         try:
             return schema.model_validate(row)
         except ValidationError as error:
@@ -51,8 +52,8 @@ def _column_names(row: dict[str, Any]) -> set[str]:
 
 def _first_fault(error: ValidationError) -> str:
     fault = error.errors()[0]
-    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"]).lstrip(".")
-    field = " ".join(field.split())
+    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"])
+    field = " ".join(path.lstrip(".").split())  # on one line, whatever a column is called
     layout = "" if error.title in (Own.__name__, TableRow.__name__) else f" (read as a {error.title} row)"
     match fault["type"]:
         case "missing":

@@ -10,24 +10,24 @@ from .rubrics import TableRow
 
 
 @dataclass(slots=True)
-class _Rows:
+class _TaskRows:
     where: str
     messages: tuple[Message, ...]
     ids: set[str] = field(default_factory=set)
     rubric: list[Criterion] = field(default_factory=list)
 
 
-class Table:
+class CriterionTable:
     """Rows with one prompt are one task. A row with none continues the task above, as merged cells are saved."""
 
     def __init__(self) -> None:
-        self._by_prompt: dict[tuple[tuple[str, str], ...], _Rows] = {}
-        self._above: _Rows | None = None
+        self._by_prompt: dict[tuple[tuple[str, str], ...], _TaskRows] = {}
+        self._above: _TaskRows | None = None
 
     def add(self, row: TableRow, where: str) -> None:
         if prompt := tuple((turn.role, turn.content) for turn in row.prompt):
             if prompt not in self._by_prompt:
-                self._by_prompt[prompt] = _Rows(where, as_messages(row.prompt))
+                self._by_prompt[prompt] = _TaskRows(where, as_messages(row.prompt))
             self._above = self._by_prompt[prompt]
         if self._above is None:
             raise InputError(f"{where}, field prompt: missing or empty, with no task above to continue")
