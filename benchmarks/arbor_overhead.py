@@ -8,14 +8,13 @@ It covers prompts, scoring, the memory, the embedder, metrics and the memory fil
 import tempfile
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 
-from lit_rubric import LLM, Answer, Criterion, Episode, Group, Task
+from lit_rubric import LLM, Answer, Criterion, Episode, Group, Objective, Run, StepOutput, Task
 from lit_rubric.callbacks.arbor import ArborBufferCallback, MemoryRules, prompts
 from lit_rubric.grpo.defense import Defenses
-from lit_rubric.grpo.reward import advantage
+from lit_rubric.run.folder import RunFolder
 
 GROUPS, STEPS, TRANSCRIPT_CHARACTERS = 16, 12, 6000
 
@@ -41,12 +40,15 @@ def batch(size: int, step: int) -> list[Group]:
 def measure(size: int, run_dir: Path) -> None:
     # Admitting everything makes each step consolidate.
     arbor = ArborBufferCallback(InstantLLM("instant"), rules=MemoryRules(min_variance=0, min_correlation=-1))
-    module = SimpleNamespace(report=lambda *_: None, report_table=lambda *_: None, run_dir=run_dir)
+    run = Run()
+    run.folder = RunFolder(run_dir)
     seconds = []
     for step in range(STEPS):
-        groups, arbor.llm.usage.calls, start = batch(size, step), 0, time.perf_counter()
-        scored = Defenses([arbor]).score(groups, advantage)
-        arbor.on_train_batch_end(None, module, {"scored": scored, "kept": scored}, None, step)
+        groups = batch(size, step)
+        arbor.llm.usage.calls = 0
+        start = time.perf_counter()
+        scored = Defenses([arbor]).score(groups, Objective())
+        arbor.on_step_end(run, StepOutput(scored=scored, kept=scored))
         seconds.append(time.perf_counter() - start)
     print(f"{GROUPS} × {size}: {arbor.llm.usage.calls} calls, median {1000 * np.median(seconds[2:]):.0f} ms a step")
 

@@ -76,7 +76,7 @@ def replay(run: Path, step: int = 10) -> None:
     folder = RunFolder(run)
     tasks = {
         row["id"]: Task(row["id"], tuple(row["messages"]), tuple(Criterion(**each) for each in row["rubric"]))
-        for row in map(json.loads, folder.held_out.read_bytes().splitlines())
+        for row in map(json.loads, folder.held_out().read_bytes().splitlines())
     }
     rows = [json.loads(line) for line in folder.samples("eval", step).read_bytes().splitlines()]
     for judge, column in (SimilarityJudge(), "train_verdicts"), (EntailmentJudge(), "gold_verdicts"):

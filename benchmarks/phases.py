@@ -9,13 +9,12 @@ from typing import Any
 
 import transformers
 from jsonargparse import auto_cli
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from loopback import judge_server
 from workloads import DEVICE, Workload, now, save_model
 
 import lit_rubric as lr
 from lit_rubric.callbacks import GoldJudgeEvalCallback
-from lit_rubric.run.checkpoint import RunCheckpoint
 
 
 def evaluation(workload: str = "small", prompts: int = 1000) -> None:
@@ -70,11 +69,14 @@ class _Searching(lr.Environment):
         return lr.Observation(" ".join(passage.text for passage in self.retriever.search(turns[-1], 3)))
 
 
-class _TimedCheckpoint(RunCheckpoint):
-    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
-        began = now()
-        super().on_fit_end(trainer, pl_module)
-        self.result = f"{now() - began:.2f} s, {pl_module.run.folder.checkpoint.stat().st_size / 2**20:.0f} MiB"
+class _TimedCheckpoint(lr.RunCallback):
+    """The run saves its checkpoint and its adapter between these two hooks."""
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._began = now()
+
+    def on_run_end(self, run: lr.Run) -> None:
+        self.result = f"{now() - self._began:.2f} s, {run.folder.checkpoint.stat().st_size / 2**20:.0f} MiB"
 
 
 def _fit(work: Workload, data: lr.RubricDataModule, callbacks: list[Callback], **parts: Any) -> tuple[Any, str]:
