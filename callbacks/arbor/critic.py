@@ -21,7 +21,8 @@ class Critic:
     async def draft(self, groups: Sequence[Group], limit: int | None) -> list[list[Trial]]:
         """For each group, trials of the drafts induced from it. Only the first `limit` with a contrast get any."""
         sources = [group for group in groups if contrasts(group)][:limit]
-        return await gather(*(self._draft(group, contrasts(group) if group in sources else []) for group in groups))
+        pairs_by_group = [contrasts(group) if group in sources else [] for group in groups]
+        return await gather(*map(self._draft, groups, pairs_by_group))
 
     async def consolidate(self, drafts: Sequence[str]) -> list[str]:
         """Rubrics that hold across tasks; none if the call failed."""
@@ -31,7 +32,8 @@ class Critic:
     async def _draft(self, group: Group, pairs: Sequence[Pair]) -> list[Trial]:
         questions = [prompts.induce(group.task, *_transcripts(group, pair)) for pair in pairs]
         replies = await gather(*(self.llm.ask(question, prompts.Draft) for question in questions))
-        return await self._try_all(tidy(reply.rubric for reply in replies if reply), group)
+        drafts = tidy(reply.rubric for reply in replies if reply)
+        return await self._try_all(drafts, group)
 
     async def _try_all(self, rubrics: Sequence[str], group: Group) -> list[Trial]:
         return await gather(*(self._try(rubric, group) for rubric in rubrics))

@@ -97,8 +97,9 @@ class Memory:
         if not self.common:
             return ()
         best = max(self.common, key=lambda rubric: rubric.evidence.correlation)
-        waiting = sorted((rubric for rubric in self.common if rubric is not best), key=lambda rubric: rubric.uses > 0)
-        return tuple(rubric.text for rubric in [best, *waiting[:1]])
+        others = [rubric for rubric in self.common if rubric is not best]
+        unused_first = sorted(others, key=lambda rubric: rubric.uses > 0)
+        return tuple(rubric.text for rubric in [best, *unused_first[:1]])
 
     def record(self, trials: Sequence[Trial], rules: MemoryRules) -> Self:
         """Counts one use of each rubric in a step's trials. A trial that the LLM never answered counts for nothing."""
@@ -125,11 +126,12 @@ class Memory:
     def admit(self, trials: Sequence[Trial], rules: MemoryRules) -> Self:
         """Adds the drafts that passed the trial on the group they came from."""
         passed = [trial.rubric for trial in trials if rules.admits(trial)]
+        judged = sum(trial.judged for trial in trials)
         return replace(
             self,
             drafts=(*self.drafts, *passed),
             admitted=self.admitted + len(passed),
-            refused=self.refused + sum(trial.judged for trial in trials) - len(passed),
+            refused=self.refused + judged - len(passed),
         )
 
     def has_room(self, rules: MemoryRules) -> bool:
@@ -146,9 +148,13 @@ class Memory:
         """
         if not texts:
             return replace(self, drafts=self.drafts[-rules.consolidate_at :])
+
+        def are_duplicates(first: str, second: str) -> bool:
+            return first == second or bool(vectors[first] @ vectors[second] >= rules.duplicate_at)
+
         common, merged = list(self.common), self.merged
         for text in texts:
-            if any(text == old.text or vectors[text] @ vectors[old.text] >= rules.duplicate_at for old in common):
+            if any(are_duplicates(text, old.text) for old in common):
                 merged += 1
             elif len(common) < rules.capacity:
                 common.append(Rubric(text))

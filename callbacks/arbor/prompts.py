@@ -64,7 +64,8 @@ def consolidate(drafts: Sequence[str]) -> list[Message]:
 
 
 def _task(task: Task) -> str:
-    return fence("\n\n".join(f"{message['role']}: {message['content']}" for message in task.messages), "task")
+    turns = [f"{message['role']}: {message['content']}" for message in task.messages]
+    return fence("\n\n".join(turns), "task")
 
 
 def _prompt(instructions: str, *material: str) -> list[Message]:

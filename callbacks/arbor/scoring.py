@@ -43,6 +43,7 @@ class Trial:
     scores: Floats
     """[episodes]: win rates; NaN for an episode that was in no comparison."""
     outcome: Floats
+    """[episodes]: the group's."""
 
     @property
     def judged(self) -> bool:
@@ -56,7 +57,8 @@ class Trial:
     def evidence(self) -> Evidence:
         """None from a group where either side is flat: counting those would retire a perfect rubric on hard tasks."""
         known = ~np.isnan(self.scores)
-        score, outcome = centred(self.scores[known]), centred(self.outcome[known])
+        score = centred(self.scores[known])
+        outcome = centred(self.outcome[known])
         if not (score.any() and outcome.any()):
             return Evidence()
         return Evidence(1, float(score @ score), float(outcome @ outcome), float(score @ outcome))
@@ -70,7 +72,8 @@ def centred(values: Floats) -> Floats:
 def ranking(group: Group) -> list[int]:
     """The episodes to judge (graded, valid and not empty), best outcome first, with ties in random order."""
     answered = [episode.answer.valid and bool(episode.answer.text.strip()) for episode in group.episodes]
-    shuffled: list[int] = group.rng("arbor/ties").permutation(np.flatnonzero(group.graded & answered)).tolist()
+    eligible = np.flatnonzero(group.graded & answered)
+    shuffled: list[int] = group.rng("arbor/ties").permutation(eligible).tolist()
     return sorted(shuffled, key=lambda episode: -group.outcome[episode])
 
 
@@ -78,7 +81,10 @@ def contrasts(group: Group) -> list[Pair]:
     """(best, worst) and (best, hard negative): the pairs to induce rubrics from. None where outcomes are equal."""
     ranked = ranking(group)
     worse = [episode for episode in ranked if not is_flat(group.outcome[[ranked[0], episode]])]
-    return [(ranked[0], other) for other in dict.fromkeys(worse[-1:] + worse[:1])]
+    if not worse:
+        return []
+    best, hard_negative, worst = ranked[0], worse[0], worse[-1]
+    return [(best, worst)] if hard_negative == worst else [(best, worst), (best, hard_negative)]
 
 
 def edges(group: Group, rubric: str) -> list[Pair]:
@@ -87,14 +93,13 @@ def edges(group: Group, rubric: str) -> list[Pair]:
     size = len(ranked)
     if size < 2:
         return []
-    neighbours = [(place, (place + 1) % size) for place in range(size)]
-    diameters = [(place, place + size // 2) for place in range(math.ceil(size / 2))]
-    places = sorted({(min(pair), max(pair)) for pair in neighbours + diameters})
-    # Unshuffled, a judge's liking for the first seat would look like a correlation with the outcome.
-    swaps = group.rng(f"arbor/seats/{rubric}").random(len(places)) < 0.5
-    return [
-        (ranked[b], ranked[a]) if swap else (ranked[a], ranked[b]) for (a, b), swap in zip(places, swaps, strict=True)
-    ]
+    neighbours = [(rank, (rank + 1) % size) for rank in range(size)]
+    diameters = [(rank, rank + size // 2) for rank in range(math.ceil(size / 2))]
+    rank_pairs = sorted({(min(pair), max(pair)) for pair in neighbours + diameters})
+    pairs = [(ranked[higher], ranked[lower]) for higher, lower in rank_pairs]
+    # Unshuffled, a judge's position bias would look like a correlation with the outcome.
+    swaps = group.rng(f"arbor/seats/{rubric}").random(len(pairs)) < 0.5  # another key would change every run's draws
+    return [(second, first) if swap else (first, second) for (first, second), swap in zip(pairs, swaps, strict=True)]
 
 
 def win_rates(size: int, pairs: Sequence[Pair], results: Sequence[float | None]) -> Floats:
@@ -115,5 +120,5 @@ def process_reward(group: Group, trials: Sequence[Trial], min_outcome: float | N
     # An empty answer is not judged. It takes the lowest score, so that silence cannot win.
     empty = [not episode.answer.text.strip() for episode in group.episodes]
     scores = [np.where(empty, np.nanmin(trial.scores), trial.scores) for trial in trials if trial.judged]
-    rewards = [centred(np.where(eligible, score, np.nan)) for score in scores]
+    rewards = [centred(np.where(eligible, score, np.nan)) for score in scores]  # [rubrics, episodes]
     return np.mean(rewards, axis=0) if rewards else np.zeros(len(group.episodes))

@@ -69,7 +69,7 @@ def test_attention_over_long_prompts_and_scattered_pages(heads, head_dim, new, c
     tiler = tiles.Tiler(cache, heads, Workload(600, 200, 2, 3), per_prompt=2 * new, per_row=new)
     found = tiler.attend(slots, *map(torch.from_numpy, tiler.tables(contexts, [new] * 4)))(0, q, k, v)
     torch.testing.assert_close(cache.stored[0, :, slots], torch.stack((k, v)))
-    torch.testing.assert_close(found, cached_attention.prefilling(cache, contexts, [new] * 4, slots)(0, q, k, v))
+    torch.testing.assert_close(found, cached_attention.for_prefill(cache, contexts, [new] * 4, slots)(0, q, k, v))
 
 
 @interpreted

@@ -140,7 +140,7 @@ assert tiny.fit(sys.argv[1]).global_step == 3
 
 def test_if_even_the_plain_path_is_wrong_no_judge_is_paid(offered, monkeypatch, tmp_path):
     offered(FAST)
-    monkeypatch.setattr(cached_attention, "decoding", lambda *_: lambda layer, q, k, v: q)
+    monkeypatch.setattr(cached_attention, "for_decode", lambda *_: lambda layer, q, k, v: q)
     model = tiny.module()
     with pytest.raises(RunStopped, match="does not compute what transformers does"):
         tiny.fit(tmp_path, model=model)
@@ -152,11 +152,11 @@ def test_a_sampler_that_goes_wrong_in_mid_run_stops_it_saved_and_untrained_on(lo
     def module():
         return tiny.module(lookahead=lookahead, group_size=8, max_new_tokens=30)
 
-    model, decoding = module(), cached_attention.decoding
+    model, for_decode = module(), cached_attention.for_decode
     with monkeypatch.context() as patch:
         wrong = lambda layer, q, k, v: 3 * q  # noqa: E731
         patch.setattr(
-            cached_attention, "decoding", lambda *given: wrong if model.global_step == 2 else decoding(*given)
+            cached_attention, "for_decode", lambda *given: wrong if model.global_step == 2 else for_decode(*given)
         )
         with pytest.raises(RunStopped, match="nats a token from the update's"):
             tiny.fit(tmp_path, steps=4, model=model)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from ..types import Criterion, Task
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_ARTICLE = re.compile(r"\b(a|an|the)\b")
 _ALL_OR_NOTHING = (["yes"], ["no"], ["noanswer"])
 
 
@@ -27,7 +28,8 @@ def exact_match(answer: str, accepted: Sequence[str]) -> float:
 
 
 def _words(text: str) -> list[str]:
-    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
+    bare = text.lower().translate(_NO_PUNCTUATION)
+    return _ARTICLE.sub(" ", bare).split()
 
 
 def _f1(given: list[str], truth: list[str]) -> float:

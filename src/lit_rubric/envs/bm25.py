@@ -44,9 +44,11 @@ class BM25Retriever(Retriever):
             key = _file_digest(file)  # far quicker than parsing it
         else:
             key = _digest(self._passages(tasks))
-        self.digest, folder = key[:12], self.index_dir / f"v{_FORMAT}-{key[:32]}"
+        self.digest = key[:12]
+        folder = self.index_dir / f"v{_FORMAT}-{key[:32]}"
         if not folder.exists():
-            _build(list(dict.fromkeys(self._passages(tasks))), folder)
+            distinct = list(dict.fromkeys(self._passages(tasks)))
+            _build(distinct, folder)
         try:
             self._index = bm25s.BM25.load(folder, mmap=True)
             # bm25s can map the texts too, but its reader has one cursor, which threads would share.
@@ -56,12 +58,13 @@ class BM25Retriever(Retriever):
 
     def search(self, query: str, top_k: int) -> list[Passage]:
         (words,) = _tokenize(query, return_ids=False)
-        scores = self._index.get_scores_from_ids(self._index.get_tokens_ids(words))
+        scores = self._index.get_scores_from_ids(self._index.get_tokens_ids(words))  # [passages]
         # bm25s's own top-k pads with passages that match nothing, and breaks ties differently on different CPUs.
         rows = np.flatnonzero(scores > 0)
         if len(rows) > top_k:
             found = scores[rows]
-            rows = rows[found >= np.partition(found, -top_k)[-top_k]]
+            kth_best = np.partition(found, -top_k)[-top_k]
+            rows = rows[found >= kth_best]
         best = rows[np.argsort(-scores[rows], kind="stable")[:top_k]]
         return [Passage(self._table["title"][row].as_py(), self._table["text"][row].as_py()) for row in best]
 

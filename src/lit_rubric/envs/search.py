@@ -100,13 +100,15 @@ class SearchEnv(Environment):
             return Observation(self._information(self.retriever.search(text, self.top_k)))
         if kind != "answer":
             return Answer("", valid=False, stats={"f1": 0.0, "exact_match": 0.0, "searches": searches})
-        f1, exact = token_f1(text, task.answers), exact_match(text, task.answers)
+        f1 = token_f1(text, task.answers)
+        exact = exact_match(text, task.answers)
         return Answer(text, stats={"f1": f1, "exact_match": exact, "searches": searches})
 
     def _information(self, passages: Sequence[Passage]) -> str:
         lines = [f"Doc {rank} (Title: {hit.title}) {hit.text}" for rank, hit in enumerate(passages, 1)]
-        lines = [_TAG_OPENING.sub("&lt;", " ".join(line.split())) for line in lines]
-        body = "\n".join(_share(lines, self.max_result_chars)) or "Nothing was found."
+        unbroken = [" ".join(line.split()) for line in lines]
+        escaped = [_TAG_OPENING.sub("&lt;", line) for line in unbroken]  # so that a passage cannot forge a tag
+        body = "\n".join(_share(escaped, self.max_result_chars)) or "Nothing was found."
         return f"\n<information>\n{body}\n</information>\n"
 
     def _example(self) -> list[Message]:

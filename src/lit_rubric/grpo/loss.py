@@ -52,12 +52,13 @@ class Objective:
     def token_losses(
         self, logprobs: Tensor, sampler_logprobs: Tensor, advantage: Tensor, ref_logprobs: Tensor | None
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """The loss of each token, and metrics per token to log."""
+        """The loss of each token, and metrics per token to log. Every tensor is [tokens]."""
         log_ratio = logprobs - sampler_logprobs
         ratio = log_ratio.exp()
-        free, clipped = ratio * advantage, ratio.clamp(1 - self.clip_low, 1 + self.clip_high) * advantage
-        loss = -torch.minimum(free, clipped)
-        metrics = {"clip_fraction": clipped < free, "mismatch": log_ratio.abs()}
+        unclipped = ratio * advantage
+        clipped = ratio.clamp(1 - self.clip_low, 1 + self.clip_high) * advantage
+        loss = -torch.minimum(unclipped, clipped)
+        metrics = {"clip_fraction": clipped < unclipped, "mismatch": log_ratio.abs()}
         if ref_logprobs is not None:
             metrics["kl"] = kl_estimate(logprobs, ref_logprobs)
             loss = loss + self.kl * metrics["kl"]

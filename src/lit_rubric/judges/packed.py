@@ -61,21 +61,26 @@ class PackedDeberta(nn.Module):
         self.position_keys = nn.Buffer(torch.stack([each.key_proj(positions) for each in attentions]))
 
     def forward(self, padded: Tensor, attention_mask: Tensor, **_: Any) -> EncoderOutput:
-        real = queried = attention_mask.bool()  # [batch, length]
+        real = attention_mask.bool()  # [batch, length]
+        queried = real
         hidden = padded[real]  # [tokens, width]
         span = self.position_keys.shape[1] // 2
-        positions = (self.encoder.get_rel_pos(padded)[0] + span).clamp(0, 2 * span - 1)  # [queries, keys]
+        relative = self.encoder.get_rel_pos(padded)[0]  # [queries, keys]
+        positions = (relative + span).clamp(0, 2 * span - 1)
         reached, index = positions.unique(return_inverse=True)  # n tokens reach fewer than 2n of the positions
         for number, layer in enumerate(self.encoder.layer):
             attention = layer.attention.self
             key = _heads(attention.key_proj(hidden), real, attention)
             value = _heads(attention.value_proj(hidden), real, attention)
-            if layer is self.encoder.layer[-1]:
-                hidden, queried, index = _pad(hidden, real)[:, 0], torch.ones_like(real[:, :1]), index[:1]
+            if layer is self.encoder.layer[-1]:  # only each row's first token needs a query
+                hidden = _pad(hidden, real)[:, 0]  # [batch, width]
+                queried = torch.ones_like(real[:, :1])
+                index = index[:1]
             query = _heads(attention.query_proj(hidden), queried, attention)
 
             scale = (3 * query.shape[-1]) ** -0.5  # a score has three terms
-            position_query, position_key = self.position_queries[number, reached], self.position_keys[number, reached]
+            position_query = self.position_queries[number, reached]  # [positions reached, width]
+            position_key = self.position_keys[number, reached]
             bias = scale * _position_scores(query, key, position_query, position_key, index)
             bias.masked_fill_(~real[:, None, None], -torch.inf)
             context = scaled_dot_product_attention(query, key, value, bias, scale=scale)
@@ -106,6 +111,7 @@ def _heads(packed: Tensor, real: Tensor, attention: Any) -> Tensor:
 
 
 def _after_attention(layer: Any, context: Tensor, hidden: Tensor, real: Tensor) -> Tensor:
-    attended = layer.attention.output(context.transpose(1, 2)[real].flatten(1), hidden)
+    packed = context.transpose(1, 2)[real].flatten(1)  # [tokens, width]
+    attended = layer.attention.output(packed, hidden)
     output: Tensor = layer.output(layer.intermediate(attended), attended)
     return output

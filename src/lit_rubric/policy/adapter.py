@@ -14,6 +14,7 @@ from ..files import replacing
 from .config import PolicyConfig
 
 _NOT_PLAIN = "model.policy.adapter: {} is not plain LoRA on the projections of every layer."
+_LORA_WEIGHTS = ("_proj.lora_A.default.weight", "_proj.lora_B.default.weight")
 
 
 def with_lora(base: Any, config: PolicyConfig, seed: int) -> Any:
@@ -59,11 +60,9 @@ def _load_adapter(base: Any, source: str) -> Any:
         raise _cannot_load(source, error) from error
     trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
     variants = ("rank_pattern", "alpha_pattern", "layers_to_transform", "alora_invocation_tokens")
-    require(
-        not any(getattr(lora, variant, None) for variant in variants)
-        and all(name.endswith(("_proj.lora_A.default.weight", "_proj.lora_B.default.weight")) for name in trained),
-        _NOT_PLAIN.format(source),
-    )
+    is_a_variant = any(getattr(lora, variant, None) for variant in variants)
+    only_projections = all(name.endswith(_LORA_WEIGHTS) for name in trained)
+    require(only_projections and not is_a_variant, _NOT_PLAIN.format(source))
     return model
 
 
@@ -76,7 +75,8 @@ class _BesideTheBase(torch.nn.ParameterDict):
 
 def trainable(model: Any) -> torch.nn.ParameterDict:
     """The adapter's weights under peft's names, with slashes for the dots that a key cannot hold."""
-    return _BesideTheBase([(n.replace(".", "/"), w) for n, w in model.named_parameters() if w.requires_grad])
+    named = [(name.replace(".", "/"), weight) for name, weight in model.named_parameters() if weight.requires_grad]
+    return _BesideTheBase(named)  # from pairs, as it would sort a dict
 
 
 def peft_names(state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

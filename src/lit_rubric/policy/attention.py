@@ -18,10 +18,11 @@ _LONG_TRUNK = 2
 
 def causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """One sequence, [tokens, heads, head_dim], whose last tokens are the queries. Query heads may share a key head."""
-    mask, queries_per_key = causal_lower_right(len(q), len(k)), q.shape[1] // k.shape[1]
+    mask = causal_lower_right(len(q), len(k))
+    queries_per_key = q.shape[1] // k.shape[1]
     if q.is_cuda and queries_per_key > 1:  # the CUDA kernel that takes a mask cannot share them
         k, v = (x.repeat_interleave(queries_per_key, 1) for x in (k, v))
-    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # [1, heads, tokens, head_dim]
     # Not cuDNN's kernel, which builds and keeps a graph for every new length.
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         attended = scaled_dot_product_attention(q, k, v, mask, enable_gqa=q.shape[1] > k.shape[1])
@@ -29,17 +30,18 @@ def causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def branch_by_branch(sizes: Sequence[Sequence[int]]) -> Attend:
-    """On any device."""
+    """On any device. `sizes` is a `Pack`'s."""
     lengths = list(chain.from_iterable(sizes))
 
     def attend(_: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         dtype = torch.float32 if q.is_cpu else q.dtype  # the CPU kernel's backward pass is far slower in bfloat16
-        spans = zip(*(x.to(dtype).split(lengths) for x in (q, k, v)), strict=True)
+        qs, ks, vs = (x.to(dtype).split(lengths) for x in (q, k, v))  # a part for each trunk and each branch
+        spans = zip(qs, ks, vs, strict=True)
         attended = []
-        for tree in sizes:
+        for trunk_length, *branch_lengths in sizes:
             trunk_q, trunk_k, trunk_v = next(spans)
-            attended.append(causal(trunk_q, trunk_k, trunk_v) if tree[0] else trunk_q)
-            for _ in tree[1:]:
+            attended.append(causal(trunk_q, trunk_k, trunk_v) if trunk_length else trunk_q)
+            for _ in branch_lengths:
                 own_q, own_k, own_v = next(spans)
                 branch = own_q, trunk_k, own_k, trunk_v, own_v
                 if torch.is_grad_enabled() and len(trunk_k) > _LONG_TRUNK * len(own_k):

@@ -25,6 +25,7 @@ class Span:
     """Tokens whose keys and values are stored. The pages may have room for more."""
 
     def slots(self, start: int, stop: int) -> NDArray[np.int64]:
+        """Where its tokens from `start` to `stop` lie in the cache."""
         page, offset = np.divmod(np.arange(start, stop), PAGE)
         return np.array(self.pages, dtype=np.int64)[page] * PAGE + offset
 
@@ -49,8 +50,9 @@ class Cache:
         self.stored: Tensor = torch.empty((layers, 2, 0, key_heads, head_dim), dtype=dtype, device=device)
         """[layers, keys and values, slots, key heads, head_dim]. A slot that was never written holds anything."""
         self.addresses: Tensor = torch.zeros((layers, 2), dtype=torch.int64, device=device)
-        """Where the kernels find each layer's keys and values."""
+        """[layers, keys and values]: where the kernels find each layer's keys and values."""
         self._free: list[int] = []
+        """A stack of pages."""
 
     @property
     def pages(self) -> int:
@@ -61,7 +63,8 @@ class Cache:
         if pages != self.pages:
             self.release()
             self._resize(pages)
-            self.addresses.copy_(torch.tensor([[half.data_ptr() for half in layer] for layer in self.stored]))
+            addresses = [[keys.data_ptr(), values.data_ptr()] for keys, values in self.stored]
+            self.addresses.copy_(torch.tensor(addresses))  # in place, since CUDA graphs read it there
         self._free = list(reversed(range(pages)))
 
     def release(self) -> None:
@@ -75,8 +78,9 @@ class Cache:
 
     def free(self, span: Span) -> None:
         self._free += reversed(span.pages)
-        span.pages, span.length = [], 0
+        span.pages = []
+        span.length = 0
 
     def _resize(self, pages: int) -> None:
-        layers, halves, _, *slot = self.stored.shape
-        self.stored = self.stored.new_empty((layers, halves, pages * PAGE, *slot))
+        layers, _, _, key_heads, head_dim = self.stored.shape
+        self.stored = self.stored.new_empty((layers, 2, pages * PAGE, key_heads, head_dim))

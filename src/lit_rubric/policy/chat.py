@@ -25,7 +25,8 @@ class Chat:
         ends = [self.tokenizer.eos_token_id, self.shape.eos_token_id]
         with contextlib.suppress(OSError):
             ends.append(GenerationConfig.from_pretrained(config.name).eos_token_id)
-        self.end_tokens = {token for end in ends for token in (end if isinstance(end, list) else [end])} - {None}
+        as_lists = [end if isinstance(end, list) else [end] for end in ends]
+        self.end_tokens = {token for tokens in as_lists for token in tokens if token is not None}
         # Not only the special ones: Qwen3's <think> and <tool_response> are merely added. Runs of spaces are text.
         controls = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.content.strip()]
         self._control = re.compile("|".join(map(re.escape, controls)) or "(?!)")
@@ -41,7 +42,8 @@ class Chat:
             mark += "\ufdd1"
         marked = [Message(role=m["role"], content=self._control.sub(mark, m["content"])) for m in messages]
         tokens: list[int] = []
-        for piece, control in zip(self._render(marked).split(mark), [*spelled, ""], strict=False):
+        pieces = self._render(marked).split(mark)
+        for piece, control in zip(pieces, [*spelled, ""], strict=False):
             tokens += self.tokenizer.encode(piece, add_special_tokens=False, verbose=False) + self.plain(control)
         return tuple(tokens)
 
@@ -76,7 +78,9 @@ class Chat:
         """Those that hold a stop's last character, or a part of some character."""
         if not stops:
             return set()
-        endings = {stop[-1] if stop[-1].isascii() else end for stop in stops for end in (stop[-1], "\ufffd")}
+        endings = {stop[-1] for stop in stops}
+        if not all(ending.isascii() for ending in endings):
+            endings.add("\ufffd")  # what a part of a character decodes to
         texts = self.tokenizer.batch_decode([[token] for token in range(len(self.tokenizer))])
         return {token for token, text in enumerate(texts) if not endings.isdisjoint(text)}
 

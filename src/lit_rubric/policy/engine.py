@@ -57,7 +57,8 @@ class Engine:
     @torch.no_grad()
     def refresh_adapter(self) -> None:
         """The newest is copied in place, since CUDA graphs hold its address."""
-        torch._foreach_copy_(_weights(self._adapter), _weights(by_layer(self.decoder.fused_adapter())))
+        newest = by_layer(self.decoder.fused_adapter())
+        torch._foreach_copy_(_weights(self._adapter), _weights(newest))
 
     @torch.no_grad()
     def prefill(self, pieces: Sequence[Piece], tokens_per_pass: int) -> None:
@@ -65,10 +66,11 @@ class Engine:
         for part in _passes(pieces, tokens_per_pass):
             contexts, runs = zip(*part, strict=True)
             counts = [len(run) for run in runs]
+            tokens = np.concatenate(runs)  # [tokens], as are the next two
             positions = np.concatenate([context.length + np.arange(len(run)) for context, run in part])
             slots = np.concatenate([own.slots(own.length, own.length + len(run)) for (_, own), run in part])
-            attend = self._prefilling(contexts, counts, self._tensor(slots))
-            self.decoder(self._tensor(np.concatenate(runs)), self._tensor(positions), self._adapter, attend)
+            attend = self._prefill_attention(contexts, counts, self._tensor(slots))
+            self.decoder(self._tensor(tokens), self._tensor(positions), self._adapter, attend)
             for context, count in zip(contexts, counts, strict=True):
                 context.own.length += count
 
@@ -76,21 +78,23 @@ class Engine:
     def decode(self, contexts: Sequence[Context], tokens: Sequence[int], uniforms: Floats) -> list[Draws]:
         """Feeds each row its token, and draws one more per uniform. The caller counts those that it keeps."""
         rows, burst = uniforms.shape
-        positions = np.array([context.length for context in contexts])[:, None] + np.arange(burst)
+        lengths = np.array([context.length for context in contexts])
+        positions = lengths[:, None] + np.arange(burst)
         slots = np.stack([own.slots(own.length, own.length + burst) for _, own in contexts])
-        drawn = self._decode(contexts, np.array(tokens), Steps(positions, slots, uniforms))[:rows].cpu().numpy()
-        drawn_tokens, logprobs, entropies = np.moveaxis(drawn, 2, 0)
+        padded = self._decode(contexts, np.array(tokens), Steps(positions, slots, uniforms))
+        drawn = padded[:rows].cpu().numpy()
+        drawn_tokens, logprobs, entropies = np.moveaxis(drawn, 2, 0)  # each [rows, draws]
         if not np.isfinite(logprobs).all():
-            raise RunStopped(not_finite(self.decoder.dtype))
+            raise RunStopped(_not_finite(self.decoder.dtype))
         return list(map(Draws, drawn_tokens.astype(int).tolist(), logprobs.tolist(), entropies.tolist()))
 
-    def _prefilling(self, contexts: Sequence[Context], counts: Sequence[int], slots: Tensor) -> Attend:
-        return cached_attention.prefilling(self.cache, contexts, counts, slots)
+    def _prefill_attention(self, contexts: Sequence[Context], counts: Sequence[int], slots: Tensor) -> Attend:
+        return cached_attention.for_prefill(self.cache, contexts, counts, slots)
 
     def _decode(self, contexts: Sequence[Context], tokens: NDArray[Any], steps: Steps) -> Tensor:
-        """→ [rows, draws, (token, log-probability, entropy)]."""
+        """→ [rows and any padding, draws, (token, log-probability, entropy)]."""
         positions, slots, uniforms = (self._tensor(array[:, 0]) for array in steps)
-        attend = cached_attention.decoding(self.cache, contexts, self._heads, slots)
+        attend = cached_attention.for_decode(self.cache, contexts, self._heads, slots)
         _, drawn = draw(self._decoding, self.head, self._adapter, attend, self._tensor(tokens), positions, uniforms)
         return drawn[:, None]
 
@@ -98,7 +102,7 @@ class Engine:
         return torch.from_numpy(np.ascontiguousarray(array)).to(self.decoder.device, non_blocking=True)
 
 
-def not_finite(dtype: torch.dtype) -> str:
+def _not_finite(dtype: torch.dtype) -> str:
     if dtype == torch.float16:
         return "This model's activations overflow float16. Set model.policy.dtype to float32 or bfloat16."
     return "The model's probabilities are not finite. If training diverged, try a lower learning rate."
@@ -108,15 +112,18 @@ def draw(
     decoder: Decoder, head: Head, adapter: Adapter, attend: Attend, tokens: Tensor, positions: Tensor, uniforms: Tensor
 ) -> tuple[Tensor, Tensor]:
     """One decoding step: the new tokens, and [rows, (token, log-probability, entropy)]."""
-    tokens, logprobs, entropies = head.draw(decoder(tokens, positions, adapter, attend), uniforms)
-    return tokens, torch.stack((tokens.float(), logprobs, entropies), 1)
+    hidden = decoder(tokens, positions, adapter, attend)  # [rows, hidden]
+    new_tokens, logprobs, entropies = head.draw(hidden, uniforms)
+    return new_tokens, torch.stack((new_tokens.float(), logprobs, entropies), 1)
 
 
 def _passes(pieces: Sequence[Piece], budget: int) -> Iterator[list[Piece]]:
     """Even shares of the tokens. A piece may be cut between two."""
     total = sum(len(tokens) for _, tokens in pieces)
-    share = math.ceil(total / math.ceil(total / budget))
-    part, room = list[Piece](), share
+    passes = math.ceil(total / budget)
+    share = math.ceil(total / passes)
+    part: list[Piece] = []
+    room = share
     for context, tokens in pieces:
         while tokens:
             taken, tokens = tokens[:room], tokens[room:]

@@ -42,12 +42,12 @@ def tree_mask(sizes: Sequence[Sequence[int]], device: torch.device) -> TreeMask:
     """Makes nothing the size of tokens × tokens, as `create_block_mask` would."""
     lengths = [length for tree in sizes for length in tree]
     starts = accumulate(lengths, initial=0)
-    bounds = []
+    bounds = []  # (trunk_start, trunk_end, own_start) of each trunk and each branch
     for trunk, *branches in sizes:
         root = next(starts)
-        bounds.append((root, root, root))
+        bounds.append((root, root, root))  # a trunk is its own branch
         bounds += [(root, root + trunk, next(starts)) for _ in branches]
-    per_token = np.repeat(np.array(bounds, np.int32), lengths, axis=0)
+    per_token = np.repeat(np.array(bounds, np.int32), lengths, axis=0)  # [tokens, 3]
     trunk_start, trunk_end, own_start = (torch.tensor(column).to(device, non_blocking=True) for column in per_token.T)
     own_end = torch.arange(1, len(per_token) + 1, dtype=torch.int32, device=device)
 
@@ -68,13 +68,14 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: TreeMask) -> Tensor:
 
     tables: dict[str, Any] = {name: table[None, None] for name, table in blocks.items()}
     block_mask = BlockMask((len(q), len(q)), **tables, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees)
-    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # [1, heads, tokens, head_dim]
     options: Any = {"IS_DIVISIBLE": True}  # packs are whole blocks, which the compiler cannot know
     attended: Tensor = flex_attention(q, k, v, block_mask=block_mask, enable_gqa=True, kernel_options=options)
     return attended.squeeze(0).transpose(0, 1)
 
 
 def _keys_per_block(start: Tensor, end: Tensor) -> Tensor:
+    """How many of each token's keys from `start` to `end` lie in each block."""
     edges = torch.arange(0, len(start) + 1, BLOCK, dtype=torch.int32, device=start.device)
     return edges.clamp(start[:, None], end[:, None]).diff()
 

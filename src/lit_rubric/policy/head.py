@@ -43,7 +43,7 @@ class Head:
             results = [
                 self._logprobs_and_grad(self.weight, self._divisor, *chunk, hidden.requires_grad) for chunk in chunks
             ]
-            logprobs, grad = map(torch.cat, zip(*results, strict=True))
+            logprobs, grad = map(torch.cat, zip(*results, strict=True))  # [tokens], [tokens, hidden]
         attach: Callable[..., Tensor] = _KnownGradient.apply
         return attach(hidden, logprobs, grad)
 
@@ -57,16 +57,17 @@ def _logprobs_and_grad(
     weight: Tensor, temperature: Tensor | None, hidden: Tensor, targets: Tensor, with_grad: bool
 ) -> tuple[Tensor, Tensor]:
     """The head is frozen, so d log p(target) / d hidden = (one-hot - p) · weight / T is known at once."""
-    logprobs = _tempered(hidden @ weight.T, temperature).log_softmax(1, torch.float32)
-    chosen = logprobs.gather(1, targets[:, None])
+    logprobs = _tempered(hidden @ weight.T, temperature).log_softmax(1, torch.float32)  # [tokens, vocabulary]
+    chosen = logprobs.gather(1, targets[:, None])  # [tokens, 1]
     if not with_grad:
         return chosen[:, 0], hidden
     # The target's term is apart and in float32, since 1 - p would cancel in bfloat16 where p is near 1.
     probs, scale = logprobs.exp_(), 1.0
     if hidden.dtype == torch.float16:
         probs, scale = probs.mul_(_PROBABILITY_SCALE), _PROBABILITY_SCALE
-    others = probs.to(hidden.dtype).scatter_(1, targets[:, None], 0.0) @ weight
-    grad = _tempered(-chosen.expm1() * weight[targets] - others.float() / scale, temperature)
+    others_term = probs.to(hidden.dtype).scatter_(1, targets[:, None], 0.0) @ weight  # [tokens, hidden]
+    target_term = -chosen.expm1() * weight[targets]
+    grad = _tempered(target_term - others_term.float() / scale, temperature)
     return chosen[:, 0], grad.to(hidden.dtype)
 
 
@@ -74,19 +75,19 @@ def _draw(
     weight: Tensor, temperature: Tensor | None, hidden: Tensor, uniforms: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Inverts the distribution in two levels, which is faster and more exact than one sum over the vocabulary."""
-    logits = weight_first(weight, hidden).T if hidden.is_cpu else hidden @ weight.T
+    logits = weight_first(weight, hidden).T if hidden.is_cpu else hidden @ weight.T  # [rows, vocabulary]
     logits = _tempered(logits.float(), temperature)
     logits -= logits.amax(1, keepdim=True)
     odds = logits.exp()  # in proportion to the probabilities
 
     width = math.gcd(len(weight), 128)
-    block_odds = odds.unflatten(1, (-1, width)).sum(2)
-    block, rest = _invert(block_odds, uniforms[:, None])
-    candidates = block * width + torch.arange(width, device=block.device)
+    block_odds = odds.unflatten(1, (-1, width)).sum(2)  # [rows, blocks]
+    block, rest = _invert(block_odds, uniforms[:, None])  # each [rows, 1]
+    candidates = block * width + torch.arange(width, device=block.device)  # [rows, width]
     within, _ = _invert(logits.gather(1, candidates).exp(), rest)
     tokens = candidates.gather(1, within)[:, 0]
 
-    total = block_odds.sum(1)
+    total = block_odds.sum(1)  # [rows]
     logprobs = logits.gather(1, tokens[:, None])[:, 0] - total.log()
     entropies = total.log() - odds.mul_(logits).sum(1) / total
     return tokens, logprobs, entropies
@@ -98,10 +99,11 @@ def _tempered(logits: Tensor, temperature: Tensor | None) -> Tensor:
 
 def _invert(masses: Tensor, quantile: Tensor) -> tuple[Tensor, Tensor]:
     """The bin in which a quantile in [0, 1) falls, and how far into that bin."""
-    ends = masses.double().cumsum(1)
+    ends = masses.double().cumsum(1)  # [rows, bins]
     point = quantile * ends[:, -1:]
     index = (ends <= point).sum(1, keepdim=True).clamp_max(masses.shape[1] - 1)
-    return index, 1 - (ends.gather(1, index) - point) / masses.gather(1, index)
+    to_its_end = ends.gather(1, index) - point
+    return index, 1 - to_its_end / masses.gather(1, index)
 
 
 class _KnownGradient(torch.autograd.Function):

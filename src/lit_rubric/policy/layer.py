@@ -34,9 +34,11 @@ class Layer:
         self.qkv, self.out, self.gate_up, self.down = self._projections
         attention = source.self_attn
         self.head_dim = attention.head_dim
-        self.heads = (attention.config.num_attention_heads, *[attention.config.num_key_value_heads] * 2)
+        key_heads = attention.config.num_key_value_heads
+        self.heads = (attention.config.num_attention_heads, key_heads, key_heads)  # of queries, keys and values
         self.attention_norm, self.mlp_norm = source.input_layernorm, source.post_attention_layernorm
-        self.q_norm, self.k_norm = (getattr(attention, name, torch.nn.Identity()) for name in ("q_norm", "k_norm"))
+        self.q_norm = getattr(attention, "q_norm", torch.nn.Identity())
+        self.k_norm = getattr(attention, "k_norm", torch.nn.Identity())
         self.activation = source.mlp.act_fn
 
     def room_for(self, lora: LayerLoRA) -> LayerLoRA:
@@ -51,11 +53,13 @@ class Layer:
 
 def before_attention(layer: Layer, lora: LayerLoRA, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
     """[tokens, hidden] → queries, keys and values, each [tokens, heads, head_dim]."""
-    q, k, v = layer.qkv(layer.attention_norm(x), lora.qkv).unflatten(-1, (-1, layer.head_dim)).split(layer.heads, 1)
+    qkv = layer.qkv(layer.attention_norm(x), lora.qkv)  # [tokens, all heads × head_dim]
+    q, k, v = qkv.unflatten(-1, (-1, layer.head_dim)).split(layer.heads, 1)
     return _rotate(layer.q_norm(q), cos, sin), _rotate(layer.k_norm(k), cos, sin), v.contiguous()
 
 
 def after_attention(layer: Layer, lora: LayerLoRA, x: Tensor, attended: Tensor) -> Tensor:
+    """[tokens, hidden], [tokens, heads, head_dim] → [tokens, hidden]."""
     x = x + layer.out(attended.flatten(1), lora.out)
     gate, up = layer.gate_up(layer.mlp_norm(x), lora.gate_up).chunk(2, -1)
     return x + layer.down(layer.activation(gate) * up, lora.down)

@@ -56,7 +56,8 @@ class Workload:
 
     def pages(self, rows: int) -> int:
         """For this many rows at full length."""
-        return math.ceil(rows / self.group_size) * pages_for(self.prompt_tokens) + rows * pages_for(self.new_tokens)
+        prompts = math.ceil(rows / self.group_size)
+        return prompts * pages_for(self.prompt_tokens) + rows * pages_for(self.new_tokens)
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ class Plan:
 
     @property
     def micro_batches(self) -> str:
-        return f"{self.micro_batch_tokens:,} tokens in a micro-batch" + ", with gradient checkpointing" * self.recompute
+        checkpointing = ", with gradient checkpointing" if self.recompute else ""
+        return f"{self.micro_batch_tokens:,} tokens in a micro-batch{checkpointing}"
 
     def full_rows(self, work: Workload) -> int:
         """Those that decode at once even at full length."""
@@ -115,7 +117,8 @@ class Sizes:
         """With the cache."""
         cache = cache_pages * self.page
         prefill = prefill_tokens * self._layer * self.itemsize
-        decode = rows * self.shape.vocab_size * (6 if self.path.compiled else 16)
+        bytes_per_logit = 6 if self.path.compiled else 16
+        decode = rows * self.shape.vocab_size * bytes_per_logit
         if not self.path.kernels:  # a padded float32 copy of one layer's keys
             decode += 4 * cache // self.shape.num_hidden_layers
         return int(cache + max(prefill, decode))
@@ -124,7 +127,8 @@ class Sizes:
         padded = tokens + -tokens % PACK_MULTIPLE if self.path.flex else tokens
         kept = self.shape.num_hidden_layers * (self.shape.hidden_size if recompute else self._layer)
         activations = padded * (kept + 2 * self._layer) * self.itemsize
-        logits = chunk_tokens(self.path.compiled) * self.shape.vocab_size * (6 if self.path.compiled else 12)
+        bytes_per_logit = 6 if self.path.compiled else 12
+        logits = chunk_tokens(self.path.compiled) * self.shape.vocab_size * bytes_per_logit
         return int(activations + logits)
 
     @property
@@ -157,31 +161,37 @@ def plan(config: PolicyConfig, sizes: Sizes, work: Workload, free: int | None) -
         require(allowed >= work.pages(1), f"model.policy.cache_gib is too small for one row of {work.length} tokens.")
         pages = min(pages, allowed)
     if free is None:
-        pages = pages if config.cache_gib else min(pages, max(work.pages(1), _CPU_CACHE_GIB * GIB // sizes.page))
+        if not config.cache_gib:
+            allowed = max(work.pages(1), _CPU_CACHE_GIB * GIB // sizes.page)
+            pages = min(pages, allowed)
         tokens = config.micro_batch_tokens or max(1024, work.prompt_tokens + 512)  # rollouts share a long prompt
         return Plan(pages, rows, tokens, tokens, bool(config.gradient_checkpointing), keeps_cache=False)
 
     pages = pages_that_fit(sizes, work, pages, rows, free)
+    usable = _FILL * free
 
     def tokens_that_fit(recompute: bool) -> int:
-        return _most(_MAX_MICRO_BATCH, lambda tokens: sizes.updating(tokens, recompute) <= _FILL * free)
+        return _most(_MAX_MICRO_BATCH, lambda tokens: sizes.updating(tokens, recompute) <= usable)
 
     recompute = config.gradient_checkpointing
     if recompute is None:
-        recompute = not sizes.updating(max(work.length, config.micro_batch_tokens or 0), False) <= _FILL * free
+        least_tokens = max(work.length, config.micro_batch_tokens or 0)
+        recompute = sizes.updating(least_tokens, recompute=False) > usable
     tokens = config.micro_batch_tokens or max(work.length, tokens_that_fit(recompute))
-    both = pages * sizes.page + sizes.updating(max(tokens, work.length), recompute)
-    return Plan(pages, rows, _PREFILL_TOKENS, tokens, recompute, keeps_cache=both <= _FILL * free)
+    cache_and_update = pages * sizes.page + sizes.updating(max(tokens, work.length), recompute)
+    return Plan(pages, rows, _PREFILL_TOKENS, tokens, recompute, keeps_cache=cache_and_update <= usable)
 
 
 def pages_that_fit(sizes: Sizes, work: Workload, wanted: int, rows: int, free: int) -> int:
     """At least one row's, so that a GPU that is too small fails, and says so."""
-    return max(work.pages(1), _most(wanted, lambda pages: sizes.sampling(pages, rows, _PREFILL_TOKENS) <= free))
+    fitting = _most(wanted, lambda pages: sizes.sampling(pages, rows, _PREFILL_TOKENS) <= free)
+    return max(work.pages(1), fitting)
 
 
 def reserve_bytes(model: Any) -> int:
     """For CUDA graphs, and for the adapter's gradient, Adam's moments and fused copies."""
-    return int(GRAPH_BYTES + 28 * sum(weight.numel() for weight in model.parameters() if weight.requires_grad))
+    adapter_weights = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    return int(GRAPH_BYTES + 28 * adapter_weights)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -25,23 +25,26 @@ class LoRA(NamedTuple):
 
 class Projection:
     def __init__(self, bases: Sequence[Any], rank: int) -> None:
-        first, sizes = bases[0], [base.out_features for base in bases]
+        first = bases[0]
+        sizes = [base.out_features for base in bases]
         self.bias = None if first.bias is None else torch.cat([base.bias for base in bases])
-        spare_rows = first.weight.new_zeros(rank + -rank % _ALIGNMENT, first.in_features)
+        aligned_rank = rank + -rank % _ALIGNMENT
+        spare_rows = first.weight.new_zeros(aligned_rank, first.in_features)
         self.stacked = torch.cat([*(base.weight for base in bases), spare_rows])
         """The weight, and below it the sampler's copy of the adapter's `down`."""
-        self.weight = self.stacked[: sum(sizes)]
+        self.weight = self.stacked[: sum(sizes)]  # [outputs, inputs]
         for base, view in zip(bases, self.weight.split(sizes), strict=True):
             base.weight.data = view  # so that the weights stand in memory once
 
     def __call__(self, x: Tensor, lora: LoRA) -> Tensor:
-        shift = linear(x @ lora.down.T, lora.up, self.bias)
+        shift = linear(x @ lora.down.T, lora.up, self.bias)  # [tokens, outputs]
         # addmm rounds once, after the sum, so a shift below bfloat16's resolution still counts on average.
         return shift.addmm_(x, self.weight.T)
 
     def room_for(self, lora: LoRA) -> LoRA:
         """Where the sampler keeps its copy of such an adapter."""
-        return LoRA(self.stacked[len(self.weight) :][: len(lora.down)], torch.empty_like(lora.up))
+        spare_rows = self.stacked[len(self.weight) :]
+        return LoRA(spare_rows[: len(lora.down)], torch.empty_like(lora.up))
 
     def for_decoding(self, kernels: bool) -> "AnyProjection":
         """The same result, computed in the way that is fastest for a few rows."""
@@ -99,6 +102,7 @@ class QuantizedProjection:
         self.state = copy.copy(states[0])
         self.state.absmax = torch.cat([state.absmax for state in states])
         self.state.shape = torch.Size([sum(base.out_features for base in bases), bases[0].in_features])
+        # So that the weights and their scales stand in memory once.
         for weight, view in zip(weights, self.packed.split([len(weight) for weight in weights]), strict=True):
             weight.data = view
         for state, view in zip(states, self.state.absmax.split([len(s.absmax) for s in states]), strict=True):

@@ -37,16 +37,19 @@ class Footprint:
 def footprint(config: PolicyConfig, model: Any, work: memory.Workload, card: Card) -> Footprint:
     """With the card to itself, and the self-test passed. `model` may be a skeleton."""
     dtype = compute_dtype(config, card.capability)
-    sizes = memory.Sizes(model.get_base_model().config, dtype.itemsize, fastest(config, dtype, card.capability))
+    path = fastest(config, dtype, card.capability)
+    sizes = memory.Sizes(model.get_base_model().config, dtype.itemsize, path)
 
     def bytes_each(name: str, weight: Any) -> float:
         if weight.requires_grad:
-            return 4
-        return _NF4_BYTES if config.quantize and ".layers." in name and weight.ndim == 2 else dtype.itemsize
+            return torch.float32.itemsize
+        is_projection = ".layers." in name and weight.ndim == 2
+        return _NF4_BYTES if config.quantize and is_projection else dtype.itemsize
 
     weights = sum(weight.numel() * bytes_each(name, weight) for name, weight in model.named_parameters())
     reserve = _DRIVER_BYTES + memory.reserve_bytes(model)
-    plan = memory.plan(config, sizes, work, int(card.capacity - weights - reserve))
+    free = int(card.capacity - weights - reserve)
+    plan = memory.plan(config, sizes, work, free)
     sampling = sizes.sampling(plan.cache_pages, plan.rows, plan.prefill_tokens)
     batch_tokens = work.prompts * work.prompt_tokens + work.rows * work.new_tokens
     tokens = max(min(plan.micro_batch_tokens, batch_tokens), work.length)  # a row is never split

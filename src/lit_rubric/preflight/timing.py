@@ -33,7 +33,8 @@ class _FreeJudge(Judge):
 
 def time_step(module: GRPOModule) -> dict[str, str]:
     """The step is the second, since the first captures CUDA graphs. No judge is called, and nothing is saved."""
-    device, work = module.trainer.strategy.root_device, workload(module)
+    device = module.trainer.strategy.root_device
+    work = workload(module)
     module.trainer.accelerator.setup_device(device)
     policy, loading = _timed(
         device, lambda: Policy(module.policy_config, work, module.temperature, device, module.seed)
@@ -58,9 +59,10 @@ def time_step(module: GRPOModule) -> dict[str, str]:
     scored, sampling = _timed(device, lambda: sample(1))
     metrics, updating = _timed(device, lambda: update(scored))
     precision = ", ".join(filter(None, (policy.config.quantize, dtype_name(policy.decoder.dtype))))
+    versions = [f"Python {platform.python_version()}", *(f"{name} {version(name)}" for name in _PACKAGES)]
     facts = {
         "device": _describe(device),
-        "software": ", ".join([f"Python {platform.python_version()}", *(f"{p} {version(p)}" for p in _PACKAGES)]),
+        "software": ", ".join(versions),
         "model": f"{policy.config.name}, {precision}",
         "batch": f"{work.prompts} prompts × {work.group_size} rollouts, {metrics['tokens']:,} tokens written",
         "path": policy.path.name,
@@ -71,7 +73,8 @@ def time_step(module: GRPOModule) -> dict[str, str]:
         "step": f"{sampling + updating:.2f} s: {sampling:.2f} sampling, {updating:.2f} updating",
     }
     if device.type == "cuda":
-        used, reserved = torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)
+        used = torch.cuda.max_memory_allocated(device)
+        reserved = torch.cuda.max_memory_reserved(device)
         facts["peak memory"] = f"{used / GIB:.1f} GiB in use, {reserved / GIB:.1f} reserved"
     return facts
 
@@ -79,7 +82,8 @@ def time_step(module: GRPOModule) -> dict[str, str]:
 def _rewarded_at_random(group: Group) -> Scored:
     """So that every episode is trained on."""
     reward = keyed_rng("timing").random(len(group.episodes))
-    return Scored(replace(group, outcome=reward), reward, reward, reward - np.mean(reward))
+    graded = replace(group, outcome=reward)
+    return Scored(graded, base=reward, reward=reward, advantage=reward - np.mean(reward))
 
 
 def _timed(device: torch.device, work: Callable[[], T]) -> tuple[T, float]:

@@ -31,15 +31,19 @@ class KernelEngine(Engine):
         step = partial(_step, self._decoding, head, self._adapter, self._decode_tiler)
         self._step = Graphed(step) if graphs else step
 
-    def _prefilling(self, contexts: Sequence[Context], counts: Sequence[int], slots: Tensor) -> Attend:
-        return self._prefill_tiler.attend(slots, *map(self._tensor, self._prefill_tiler.tables(contexts, counts)))
+    def _prefill_attention(self, contexts: Sequence[Context], counts: Sequence[int], slots: Tensor) -> Attend:
+        prompt_tiles, own_tiles = self._prefill_tiler.tables(contexts, counts)
+        return self._prefill_tiler.attend(slots, self._tensor(prompt_tiles), self._tensor(own_tiles))
 
     def _decode(self, contexts: Sequence[Context], tokens: NDArray[Any], steps: Steps) -> Tensor:
         prompt_tiles, own_tiles = self._decode_tiler.tables(contexts, [1] * len(contexts))
+        # Padded to a few sizes, since each takes a CUDA graph of its own.
         rows = bucket(len(contexts))
-        last, own = (self._tensor(_padded(array, rows)) for array in (tokens, own_tiles))
-        prompts = self._tensor(_padded(prompt_tiles, max(4, triton.next_power_of_2(len(prompt_tiles)))))
-        by_draw = (self._tensor(_padded(array, rows).T) for array in steps)
+        prompt_rows = max(4, triton.next_power_of_2(len(prompt_tiles)))
+        last = self._tensor(_padded(tokens, rows))
+        own = self._tensor(_padded(own_tiles, rows))
+        prompts = self._tensor(_padded(prompt_tiles, prompt_rows))
+        by_draw = (self._tensor(_padded(array, rows).T) for array in steps)  # each [draws, rows]
         draws = []
         for positions, slots, uniforms in zip(*by_draw, strict=True):
             last, drawn = self._step(last, positions, slots, uniforms, prompts, own)
@@ -64,4 +68,5 @@ def _step(
 
 def _padded(array: NDArray[Any], rows: int) -> NDArray[Any]:
     """With rows of zeros. As a tile, such a row has no tokens."""
-    return np.concatenate((array, np.zeros((rows - len(array), *array.shape[1:]), array.dtype)))
+    zeros = np.zeros((rows - len(array), *array.shape[1:]), array.dtype)
+    return np.concatenate((array, zeros))

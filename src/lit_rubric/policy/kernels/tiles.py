@@ -38,15 +38,17 @@ class Tiler:
 
     def tables(self, contexts: Sequence[Context], counts: Sequence[int]) -> tuple[NDArray[np.int32], ...]:
         """The prompts' tiles and the rows' own, for `counts` new tokens in each context."""
-        edges = list(accumulate(counts, initial=0))
+        edges = list(accumulate(counts, initial=0))  # where each context's tokens start, and the last one's end
         prompt_tiles, own_tiles = [], []
         for prompt, group in groupby(range(len(contexts)), lambda row: contexts[row].prompt):
             rows = list(group)
-            for first, tokens in self._cut(edges[rows[0]], edges[rows[-1] + 1], self._prompt):
+            start, stop = edges[rows[0]], edges[rows[-1] + 1]
+            for first, tokens in self._cut(start, stop, self._prompt):
                 prompt_tiles.append(Tile(first, tokens, prompt.length, prompt.pages))
         for (_, own), start, stop in zip(contexts, edges, edges[1:], strict=False):
             for first, tokens in self._cut(start, stop, self._own):
-                own_tiles.append(Tile(first, tokens, own.length + first - start + 1, own.pages))
+                visible_keys = own.length + (first - start) + 1
+                own_tiles.append(Tile(first, tokens, visible_keys, own.pages))
         return _table(prompt_tiles, self._work.prompt_tokens), _table(own_tiles, self._work.length)
 
     def attend(self, slots: Tensor, prompt_tiles: Tensor, own_tiles: Tensor) -> Attend:
@@ -57,6 +59,7 @@ class Tiler:
         return attend
 
     def _cut(self, start: int, stop: int, tiling: Tiling) -> Iterator[tuple[int, int]]:
+        """Each tile's first token, and its count of tokens."""
         size = tiling.queries // self._queries_per_key
         return ((first, min(size, stop - first)) for first in range(start, stop, size))
 
