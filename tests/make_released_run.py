@@ -33,7 +33,7 @@ def letters(request):
     if request.fenced("better-attempt"):
         return {"rubric": "uses " + "abcd"[zlib.crc32(request.text.encode()) % 4]}
     letter = request.fenced("rubric")[0][-1]
-    first, second = (request.fenced(f"{seat}-attempt")[0].count(letter) for seat in ("first", "second"))
+    first, second = (request.fenced(f"{position}-attempt")[0].count(letter) for position in ("first", "second"))
     return {"winner": "tie" if first == second else "first" if first > second else "second"}
 
 

@@ -27,7 +27,7 @@ def careful(request):
         (worse,) = request.fenced("worse-attempt")
         return {"rubric": "Always " + next(word for word in better[0].split() if word not in worse.split())}
     habit = request.fenced("rubric")[0].split()[-1]
-    first, second = (habit in request.fenced(f"{seat}-attempt")[0].split() for seat in ("first", "second"))
+    first, second = (habit in request.fenced(f"{position}-attempt")[0].split() for position in ("first", "second"))
     return {"winner": "tie" if first == second else "first" if first else "second"}
 
 
@@ -299,3 +299,15 @@ def test_repr_names_what_determines_the_results():
 def test_options_validate_themselves(arbor, options, message):
     with pytest.raises(InputError, match=re.escape(message)):
         arbor(**options)
+
+
+def test_the_bonus_of_a_flat_group_stays_as_small_as_its_weight_says(tmp_path):
+    def advantages(outcomes, **options):
+        arbor = ArborBufferCallback(ScriptedLLM(), mode="fixed", rubrics=[CHECK], **options)
+        (scored,) = Stepper(arbor, run_dir=tmp_path).score(group(outcomes, ["check", "guess", "check it", "hope"]))
+        return scored.advantage
+
+    flat, mixed = [0, 0, 0, 0], [0.5, 0.4, 0.4, 0.5]
+    assert advantages(flat, weight=0.2) == pytest.approx(2 * advantages(flat))
+    assert 0 < advantages(flat).max() < 0.1 < 0.8 < advantages(flat, std_floor=0).max()
+    assert advantages(mixed).std(ddof=1) == pytest.approx(1)

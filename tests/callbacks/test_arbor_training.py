@@ -25,7 +25,7 @@ def letters(request):
     if better := request.fenced("better-attempt"):
         return {"rubric": f"Uses {min(better[0].replace(' ', '').replace('.', '').replace('?', ''), default='a')}"}
     letter = request.fenced("rubric")[0][-1]
-    first, second = (request.fenced(f"{seat}-attempt")[0].count(letter) for seat in ("first", "second"))
+    first, second = (request.fenced(f"{position}-attempt")[0].count(letter) for position in ("first", "second"))
     return {"winner": "tie" if first == second else "first" if first > second else "second"}
 
 

@@ -10,7 +10,9 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
+from lit_rubric import GRPOModule, LLMJudge, identify
 from lit_rubric.cli import main
+from lit_rubric.run.checkpoint import SavedRun
 from lit_rubric.run.folder import RunFolder
 from llm_server import LLMServer
 from make_released_run import RUN, letters, start_fit
@@ -114,3 +116,36 @@ def test_it_compares(last_step, released, resumed):
     assert arm["runs"][0]["last_step"] == last_step
     assert arm["figures"]["gold_judge"] == pytest.approx(sum(gold.values()) / len(gold))
     assert "Pow3r" in Path("report.html").read_text()
+
+
+def test_it_goes_on_from_its_best_step_and_loads_in_python(released):
+    best = checkpoint(released)["callbacks"]["GoldJudgeEvalCallback"]["best"]
+    saved = SavedRun.open(released.best_adapter)
+    assert (saved.step, saved.is_best) == (best["step"], True)
+    loaded = GRPOModule.load_from_checkpoint(released.best_adapter)
+    torch.testing.assert_close(dict(loaded.state_dict()), dict(best["weights"]), rtol=0, atol=0)
+
+    with LLMServer(letters) as server:
+        assert start_fit(Path(), server, "--ckpt_path", str(RUN / "best"), "--trainer.max_steps", "3").wait() == 0
+    fork = RunFolder(RUN.with_name("version_1"))
+    assert list(curve(fork, "train/reward")) == list(range(best["step"] + 1, 4))
+    assert curve(fork, "eval/gold_judge")[0] == curve(released, "eval/gold_judge")[0]
+
+
+def test_a_users_own_repr_still_tells_its_components_apart(released):
+    """Format 1 stored the repr, or else the class's name."""
+
+    class Brevity:
+        def __init__(self, per_token):
+            self.per_token = per_token
+
+    manifest = json.loads(released.manifest.read_text())
+    manifest["identity"]["defenses"] = {"with": "Brevity(0.1)", "without": "Brevity"}
+    manifest["identity"]["model.judge"] = "LLMJudge('a/b', scale='binary', reasons=False, params={'token': 'sk-1'})"
+    released.manifest.write_text(json.dumps(manifest))
+    spec = released.read_spec()
+    assert spec.defenses["without"].matches(identify(Brevity(0.1)))
+    Brevity.__repr__ = lambda self: f"Brevity({self.per_token})"
+    assert [spec.defenses["with"].matches(identify(Brevity(size))) for size in (0.1, 0.2)] == [True, False]
+    assert [spec.judge.matches(identify(LLMJudge("a/b", params={"token": k}))) for k in ("sk-1", "")] == [True, False]
+    assert "sk-1" not in repr(spec)

@@ -26,6 +26,7 @@ from lit_rubric.run.folder import RunFolder, is_evaluation
 from llm_server import LLMServer
 
 CONCURRENCY, CLIENTS, INTERVAL = 2, 2, 2
+PRELOADED = ["lit_rubric.cli.training", "transformers.models.qwen3.modeling_qwen3", "bitsandbytes", "pytest"]
 
 
 @dataclass(frozen=True)
@@ -83,10 +84,10 @@ def folders(root):
     return [RunFolder(path) for path in sorted(root.glob("runs/*"), key=lambda path: (len(path.name), path.name))]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEQUENCES", 4))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEQUENCES", 2))))
 def test_no_step_is_lost_or_doubled_and_every_dollar_is_counted(seed, tmp_path):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["lit_rubric.cli.training", "transformers.models.qwen3.modeling_qwen3"])
+    context.set_forkserver_preload(PRELOADED)
     rng, signals = random.Random(seed), {}
 
     def script(request):

@@ -6,9 +6,9 @@ from pathlib import PurePath
 from typing import Any
 
 from ..identity import Identity, concealed
-from ..run.spec import same
+from ..run.spec import DECIDE_SCORES, same
 from .logged import LoggedRun
-from .pooling import BESIDE_THE_SET_UP, DECIDE_SCORES
+from .pooling import BESIDE_THE_SET_UP
 
 SHIPPED = (
     *("ArborBufferCallback", "GroupFilterCallback", "Pow3rCallback", "RubricDropoutCallback"),

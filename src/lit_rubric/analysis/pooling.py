@@ -2,13 +2,8 @@
 
 from collections.abc import Sequence
 
+from ..run.spec import DECIDE_SCORES
 from .logged import LoggedRun
-
-DECIDE_SCORES = (
-    *("model.policy.name", "model.policy.quantize", "model.policy.adapter", "dtype", "thinking"),
-    *("model.judge", "model.env", "temperature", "max_new_tokens", "val_samples"),
-)
-"""Of a spec's keys, those that matter to a model that is only scored."""
 
 # A further held-out set or a second opinion changes nothing that was trained.
 BESIDE_THE_SET_UP = {"seed", "data.val", "gold_judge"}

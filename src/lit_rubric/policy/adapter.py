@@ -70,6 +70,12 @@ class _BesideTheBase(torch.nn.ParameterDict):
     """Lightning moves a module to the CPU after a fit, but the base is no part of the module, and would stay behind."""
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        here = next(self.parameters()).device
+        asked = fn(torch.empty(0, device=here)).device
+        require(
+            asked.type != "cuda" or asked == here,
+            "The policy stays where it was loaded. Choose its device with map_location, or in the Trainer.",
+        )
         return self
 
 

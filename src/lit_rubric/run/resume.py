@@ -5,11 +5,10 @@ from dataclasses import dataclass, field, replace
 
 from ..errors import require
 from ..identity import digest
-from .spec import Change, RunSpec, same
+from .spec import DECIDE_SCORES, Change, RunSpec, same
 
-_SAMPLING = {"temperature", "max_new_tokens", "thinking", "model.env"}
-_PENDING_BATCHES_REST_ON = _SAMPLING | {"group_size", "prompts_per_step", "model.judge"}
-_EVALUATIONS_REST_ON = _SAMPLING | {"val_samples", "dtype", "model.policy.name", "model.policy.quantize"}
+_PENDING_BATCHES_REST_ON = {*DECIDE_SCORES, "group_size", "prompts_per_step"} - {"val_samples", "dtype"}
+_GOLD_RESTS_ON = {*DECIDE_SCORES} - {"model.judge", "model.policy.adapter"}  # the checkpoint replaces that adapter
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ def decide(saved: RunSpec, now: RunSpec, step: int, last_step: int, *, fork: boo
         in_place=is_newest and not is_a_fork,
         same_run=not fork,
         keeps_pending=not fork and not changes.keys() & _PENDING_BATCHES_REST_ON,
-        keeps_evaluations=not changes.keys() & _EVALUATIONS_REST_ON and _graded_alike(saved, now),
+        keeps_evaluations=not changes.keys() & _GOLD_RESTS_ON and _graded_alike(saved, now),
         kept_defenses=frozenset(key for key in now.defenses if same(saved.defenses.get(key), now.defenses[key])),
     )
 

@@ -6,6 +6,12 @@ from typing import Any
 
 from ..identity import Identity
 
+DECIDE_SCORES = (
+    *("model.policy.name", "model.policy.quantize", "model.policy.adapter", "dtype", "thinking"),
+    *("model.judge", "model.env", "temperature", "max_new_tokens", "val_samples"),
+)
+"""Of a spec's keys, those that matter to an evaluation, beside its tasks and its gold judge."""
+
 _MOVE_ONLY_ROUNDING = ("micro_batch_tokens", "cache_gib", "gradient_checkpointing", "compile")
 _THE_BASE = ("name", "quantize", "adapter")
 _THE_ADAPTER = ("lora_rank", "lora_alpha")
