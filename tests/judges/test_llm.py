@@ -17,6 +17,7 @@ from lit_rubric import LLM, InputError, RunStopped, background
 from lit_rubric.files import cache_root
 from lit_rubric.judges import worker
 from lit_rubric.judges.client import Usage
+from lit_rubric.judges.secrets import is_harmless
 from llm_server import FAULTS, Error, LLMServer, Stop
 
 KEY = "sk-test-0123456789abcdef"
@@ -298,6 +299,60 @@ def test_the_named_key_is_sent_and_not_stored(wire, cache_folder, monkeypatch):
     assert KEY not in repr(vars(llm)) + files(cache_folder)[0].read_text()
 
 
+def test_a_variable_in_params_or_api_base_is_read_at_each_call_and_is_not_kept(monkeypatch):
+    params = {"extra_headers": {"X-Pass": "Bearer ${PASS}"}, "extra_body": {"all": ["${PASS}"]}}
+    llm = LLM("openai/gpt-4o-mini", "${GATEWAY}/v1", params=params)
+    with LLMServer(in_turn(GOOD)) as server:
+        monkeypatch.setenv("GATEWAY", server.url)
+        with pytest.raises(RunStopped, match="X-Pass names the environment variable PASS, which is not set"):
+            ask(llm)
+        for key in (KEY, "rotated"):
+            monkeypatch.setenv("PASS", key)
+            assert ask(llm, key[:2]) == ask(llm, "sk") == 7
+    sent = [(request.headers["x-pass"], request.body["all"]) for request in server.requests]
+    assert sent == [(f"Bearer {KEY}", [KEY]), ("Bearer rotated", ["rotated"])]
+    assert llm.identity()["params"] == params
+    assert KEY not in repr(vars(llm))
+
+
+@pytest.mark.parametrize("text", [KEY, "${PASS}", f'{{"private": "{KEY}"}}'], ids=["as it is", "variable", "in part"])
+def test_a_secret_that_the_provider_quotes_is_in_no_message(text, monkeypatch, caplog):
+    monkeypatch.setenv("PASS", KEY)
+    with LLMServer(in_turn(Error(400, f"{KEY} is wrong"))) as server:
+        in_the_address = client(server, api_base=f"{server.url}/v1?pass={text}")
+        for llm in (client(server, params={"extra_body": {"pass": text}}), in_the_address):
+            with pytest.raises(RunStopped, match=r"\[key\] is wrong"):
+                ask(llm)
+    assert KEY not in caplog.text
+
+
+def test_a_digest_is_never_sent():
+    stored = LLM("openai/x", params={"extra_body": {"pass": KEY}}).identity()["params"]
+    with LLMServer(in_turn(GOOD)) as server, pytest.raises(RunStopped, match="pass is the digest"):
+        ask(client(server, params=stored))
+    assert not server.requests
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "harmless"),
+    [
+        ("api_base", "http://127.0.0.1:8000/v1", True),
+        ("api_base", "https://host/v1?api-version=2027-01-01&token=${T}", True),
+        ("api_base", "https://me:${PASS}@host", False),
+        ("api_base", "${GATEWAY}/v1", True),
+        ("api_base", "https://host/v1?token=abc", False),
+        ("api_base", "https://host/v1?abc", False),
+        ("api_base", "https://abc@host", False),
+        ("api_base", "https://[abc", False),
+        ("api_base", "sk-abc", False),
+        ("prompt_cache_key", "rubrics", True),
+        ("token", "abc${REST}", False),
+    ],
+)
+def test_what_may_be_stored_in_clear(name, text, harmless):
+    assert is_harmless(name, text) == harmless
+
+
 FRESH_RUN = """
 import os, socket, sys
 connect, socket.socket.connect = socket.socket.connect, None  # importing and constructing must not need it
@@ -340,10 +395,8 @@ def test_a_dead_worker_stops_the_run_and_the_next_request_starts_another():
     "options",
     [
         {"api_key_env": KEY},
-        {"api_base": f"https://me:{KEY}@example.com"},
         {"api_base": "localhost:8000"},
         {"params": {"api_key": KEY}},
-        {"params": {"extra_headers": {"Authorization": KEY}}},
         {"params": {"stream": True}},
         {"concurrency": 0},
         {"timeout": float("nan")},

@@ -25,6 +25,7 @@ from . import worker
 from .cache import ReplyCache
 from .ledger import Usage, charged_to, current_account
 from .options import LLMOptions
+from .secrets import for_a_call
 from .structured import Reply, parse, strict_schema
 from .wire import Call, Fault, Result
 
@@ -172,7 +173,8 @@ class LLM(LLMOptions):
     async def _call(self, messages: tuple[Message, ...], reply: type[BaseModel] | None) -> Result:
         """One attempt, within the limits and on the account."""
         schema = strict_schema(reply) if reply else None
-        call = Call(self.model, self.api_base, self._key(), messages, schema, self.params, self.timeout)
+        sent, secrets = for_a_call(self.model, {"api_base": self.api_base, "params": self.params})
+        call = Call(self.model, sent["api_base"], self._key(), messages, schema, sent["params"], self.timeout, secrets)
         reservation = current_account().ledger.reserve(lambda: self._most_dollars(messages))
         async with self._slots, self._pace, reservation:
             result = await asyncio.wrap_future(worker.complete(call))

@@ -1,14 +1,13 @@
 """The settings of a language model behind an API, shared by `LLM` and `LLMJudge`."""
 
+import re
 from dataclasses import KW_ONLY, dataclass, field
 from itertools import chain
 from typing import Any
-from urllib.parse import urlsplit
 
 from ..errors import require
-from .secrets import public_params
+from .secrets import REFERENCE, public_params
 
-_SECRET_PARAMS = ("key", "secret", "_token", "password", "credentials", "headers")
 _OWN_PARAMS = {"model", "messages", "api_base", "base_url", "response_format", "stream", "n", "timeout"}
 
 
@@ -24,7 +23,8 @@ class LLMOptions:
     """Keep replies on disk, so that later runs do not pay for them again."""
     _: KW_ONLY
     params: dict[str, Any] = field(default_factory=dict)
-    """More arguments for litellm, such as max_tokens or reasoning_effort. The temperature is 0 unless set here."""
+    """More arguments for litellm, such as max_tokens or reasoning_effort. The temperature is 0 unless set here.
+    In any text here or in api_base, ${NAME} stands for an environment variable, which is read at each call."""
     params_for: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Defaults for params, by model. Only the entry for `model` is used, so another model inherits none of them."""
     concurrency: int = 256
@@ -47,23 +47,15 @@ class LLMOptions:
     def __post_init__(self) -> None:
         require(self.model.strip(), "model is empty: name one, such as openai/gpt-6-luna")
         # These messages quote no value, since a key may have been pasted in.
-        if self.api_base is not None:
-            url = urlsplit(self.api_base)
-            require(url.scheme in ("http", "https") and url.hostname, "api_base must start with http:// or https://")
-            require(
-                "@" not in url.netloc and "key=" not in url.query.lower(),
-                "api_base must hold no password or key: put it in an environment variable, and set api_key_env",
-            )
+        if self.api_base is not None and not REFERENCE.match(self.api_base):
+            require(re.match(r"https?://[^/]", self.api_base, re.I), "api_base must start with http:// or https://")
         require(
             self.api_key_env is None or (self.api_key_env.isidentifier() and self.api_key_env.isupper()),
             "api_key_env takes the upper-case name of an environment variable, such as MY_KEY, and never the key",
         )
         for name in chain(self.params, *self.params_for.values()):
             require(name not in _OWN_PARAMS and not name.endswith("_retries"), f"params cannot set {name}")
-            require(
-                not name.lower().endswith(_SECRET_PARAMS),
-                f"params cannot set {name}, since settings are saved with the run: keys come from the environment",
-            )
+            require(name != "api_key", "params cannot set api_key: name its environment variable in api_key_env")
         for name in ("concurrency", "requests_per_minute", "timeout", "attempts"):
             value = getattr(self, name)
             require(value is None or value > 0, f"{name} must be above 0, not {value}")

@@ -14,6 +14,7 @@ from typing import Any
 import litellm
 from litellm.exceptions import ContentPolicyViolationError, ContextWindowExceededError, Timeout
 
+from .secrets import redacted
 from .wire import Call, Fault, Result, Retirement
 
 litellm.suppress_debug_info = True
@@ -51,7 +52,7 @@ async def _complete(call: Call) -> Result:
         return Result(f"no reply within the timeout of {call.timeout:g} s", Fault.UNAVAILABLE)
     except Exception as error:
         fault, advice = _diagnose(error)
-        return Result(f"{advice} ({_one_line(error, call.api_key)})", fault, _retry_after(error))
+        return Result(f"{advice} ({_one_line(error, call)})", fault, _retry_after(error))
     text, problem = _read(response)
     usage = getattr(response, "usage", None)
     return Result(
@@ -123,12 +124,11 @@ def _diagnose(error: Exception) -> tuple[Fault, str]:
     return Fault.UNAVAILABLE, "the server failed or cannot be reached"
 
 
-def _one_line(error: Exception, key: str | None) -> str:
+def _one_line(error: Exception, call: Call) -> str:
     """Providers quote the key that they refuse, whole or starred, and litellm quotes them."""
-    text = re.sub(r"litellm\.\w+: |\w+(Error|Exception)(:| -) ", "", str(error).partition("Traceback")[0])
-    secrets = [value for name, value in os.environ.items() if re.search("KEY|TOKEN|SECRET", name) and len(value) >= 8]
-    for secret in filter(None, (key, *secrets)):
-        text = text.replace(secret.strip(), "[key]")
+    usual = [value for name, value in os.environ.items() if re.search("KEY|TOKEN|SECRET", name) and len(value) >= 8]
+    text = redacted(str(error).partition("Traceback")[0], {call.api_key or "", *call.secrets, *map(str.strip, usual)})
+    text = re.sub(r"litellm\.\w+: |\w+(Error|Exception)(:| -) ", "", text)
     return textwrap.shorten(re.sub(r"[\w-]*\*{3,}[\w-]*", "[key]", text), 300, placeholder=" …")
 
 

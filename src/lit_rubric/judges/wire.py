@@ -17,6 +17,8 @@ class Call:
     schema: dict[str, Any] | None
     params: dict[str, Any]
     timeout: float
+    secrets: set[str]
+    """The texts in `api_base` and `params` that no message may quote."""
 
 
 class Fault(Enum):
