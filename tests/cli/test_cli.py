@@ -1,16 +1,14 @@
 """The command line, with an LLM judge over HTTP on loopback."""
 
-import json
 import multiprocessing
 import os
 import signal
 import subprocess
 import sys
-import zlib
 from pathlib import Path
 
 import pytest
-import yaml
+from project import adapter, gold, judge, letters, refusal, write_config
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tiny
@@ -30,72 +28,12 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def letters(request):
-    """Grades by letter. As ARBOR's model it writes rubrics that ask for a letter."""
-    if request.criteria:
-        return request.verdicts(lambda criterion, response: criterion[-1] in response)
-    if drafts := request.fenced("draft"):
-        return {"rubrics": drafts}
-    if request.fenced("better-attempt"):
-        return {"rubric": "uses " + "abcdef"[zlib.crc32(request.text.encode()) % 6]}
-    letter = request.fenced("rubric")[0][-1]
-    first, second = (letter in request.fenced(f"{seat}-attempt")[0] for seat in ("first", "second"))
-    return {"winner": "tie" if first == second else "first" if first else "second"}
-
-
-def write_config(server, *callbacks, steps=4, **model):
-    for name, tasks in (("train", tiny.tasks()), ("val", tiny.tasks(3, "v"))):
-        rows = [
-            {
-                "prompt": t.messages[0]["content"],
-                "rubric": [{"criterion": c.text, "weight": c.weight} for c in t.rubric],
-            }
-            for t in tasks
-        ]
-        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    policy = {"name": tiny.model_dir(), "lora_rank": 4, "dtype": "float32"}
-    config = {
-        "model": {
-            "policy": policy,
-            "judge": judge(server),
-            "group_size": 4,
-            "max_new_tokens": 10,
-            "learning_rate": 0.01,
-        }
-        | model,
-        "data": {"train": "train.jsonl", "val": "val.jsonl", "prompts_per_step": 2},
-        "trainer": {"max_steps": steps, "val_check_interval": 2, "accelerator": "cpu", "callbacks+": list(callbacks)},
-    }
-    Path("run.yaml").write_text(yaml.safe_dump(config))
-
-
-def judge(server, wire="openai", **options):
-    return {"class_path": "lit_rubric.LLMJudge", "init_args": getattr(server, wire) | {"backoff": 0.01} | options}
-
-
-def gold(server):
-    return {"class_path": "GoldJudgeEvalCallback", "init_args": {"judge": judge(server, "anthropic")}}
-
-
-def adapter(version, root="runs"):
-    return Path(f"{root}/version_{version}/adapter/adapter_model.safetensors").read_bytes()
-
-
 def callbacks_of(*arguments):
     return [
         repr(c)
         for c in RubricCLI("fit", arguments).trainer.callbacks
         if type(c).__module__.startswith("lit_rubric.callbacks")
     ]
-
-
-def refusal(capsys, *arguments, code=2):
-    with pytest.raises(SystemExit) as stop:
-        main(arguments)
-    assert stop.value.code == code
-    error = capsys.readouterr().err
-    assert "Traceback" not in error
-    return error.splitlines()[-1]
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -184,7 +122,9 @@ def test_a_config_as_people_save_it(text):
         (["--config", "wide.yaml"], "wide.yaml"),
         (["--config", "empty.yaml"], "empty.yaml must hold settings"),
         (["--config", "level.yaml"], "level.yaml: line 1: threshold belongs under init_args"),
-        (["--trainer.callbacks.fraction", "0.5"], "listed last"),
+        (["--trainer.callbacks.fracton", "0.5"], "no callback that is listed before it takes fracton"),
+        (["--trainer.callbacks.fraction", "half"], "trainer.callbacks.fraction: Expected"),
+        (["--model.judge", "mine.Missing"], "model.judge: No module named 'mine'"),
         (["--trainer.val_check_interval", "0"], "val_check_interval"),
         (["--seed_everything", "-1"], "seed_everything"),
         (["--model.judge", "KeywordJudge"], "KeywordJudge. Give its full path"),
@@ -258,7 +198,7 @@ def test_a_budget_stops_the_run_and_the_printed_command_resumes_it(capsys, caplo
     with LLMServer(letters) as server:
         write_config(server, judge=judge(server, input_price=100, output_price=0, cache=False), budget=0.15)
         assert "model.budget is $0.15" in refusal(capsys, "fit", "--config", "run.yaml", code=1)
-        assert "Saved at step 2." in caplog.text
+        assert "Saved at step 1." in caplog.text
         command = next(line for line in caplog.text.splitlines() if "--ckpt_path" in line).split()[1:]
         main([*command, "--model.budget", "5"])
         spent = RunFolder(Path("runs/version_0")).read_metrics()[-1]["judge/train/dollars"]

@@ -1,14 +1,17 @@
 """The `lit-rubric` command. A subcommand's module is imported only when it runs, since torch takes seconds."""
 
 import argparse
+import contextlib
 import gc
 import importlib
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
-from ..errors import InputError, RunStopped
+from .failures import in_one_line
+from .help import show_help
 
 _COMMANDS = {
     "fit": ("training", "Train a policy."),
@@ -40,12 +43,23 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)
     chosen, rest = parser.parse_known_args(arguments)
-    module = _import_for_good(f"{__name__}.{_COMMANDS[chosen.command][0]}")
+    module_name, summary = _COMMANDS[chosen.command]
+    with in_one_line(), _working_folder_kept():
+        if module_name in ("training", "check") and {"-h", "--help"} & set(rest):
+            show_help(chosen.command, summary)
+        getattr(_import_for_good(f"{__name__}.{module_name}"), chosen.command)(rest)
+
+
+@contextlib.contextmanager
+def _working_folder_kept() -> Iterator[None]:
+    """A command that reads a run's config moves to that run's, and makes the cache's path absolute."""
+    cache = os.environ.get("LIT_RUBRIC_CACHE")
     try:
-        getattr(module, chosen.command)(rest)
-    except (InputError, RunStopped) as error:
-        print(f"lit-rubric: {' '.join(str(error).split())}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        with contextlib.chdir("."):
+            yield
+    finally:
+        if cache:
+            os.environ["LIT_RUBRIC_CACHE"] = cache
 
 
 def _import_for_good(name: str) -> ModuleType:

@@ -2,11 +2,10 @@
 
 import importlib
 import logging
-import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import transformers
@@ -23,7 +22,10 @@ from ..run.checkpoint import SavedRun
 from ..run.console import show_messages
 from ..run.keeper import Launch
 from ..run.lightning import DEFAULT_INTERVAL, prepare
-from . import configs
+from . import callbacks, secrets
+from .command_line import CommandLine
+from .help import FLAGS
+from .parser import Parser, explain
 
 
 def fit(arguments: Sequence[str]) -> None:
@@ -34,48 +36,27 @@ def fit(arguments: Sequence[str]) -> None:
 def validate(arguments: Sequence[str]) -> None:
     cli = RubricCLI("validate", arguments)
     cli.trainer.validate(cli.model, datamodule=cli.datamodule, ckpt_path=cli.config.ckpt_path, weights_only=True)
-    print(f"The graded responses are in {cli.model.run.folder.samples('eval', cli.trainer.global_step)}")
-
-
-# jsonargparse lists every type that a value failed to be; these lines of that list say nothing.
-_NOISE = re.compile(
-    "Does not validate|Subtypes:|Errors:|Given value|Expected a <class 'NoneType'>|Expected a path but|"
-    "Not a valid subclass|Subclass types|a class path|a dict with"
-)
-_PLAINER = {
-    r"Expected a dot import path string: (\w+)": r"No class is named \1. Give its full path, as in lit_rubric.LLMJudge",
-    r"(Got value: .*) Option '.*' is not accepted$": r"\1",
-    r'^("trainer.callbacks": Option .* is not accepted)$': r"\1. A flag goes to the callback that is listed last.",
-}
-
-
-class _Parser(LightningArgumentParser):
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        lines = dict.fromkeys(line.strip(" -") for line in message.splitlines())
-        text = " ".join(line for line in lines if not _NOISE.match(line)).removeprefix("Parser key ")
-        for pattern, plainer in _PLAINER.items():
-            text = re.sub(pattern, plainer, text)
-        raise InputError(text)
-
-    def add_class_arguments(self, theclass: type, nested_key: str | None = None, *args: Any, **kwargs: Any) -> Any:
-        # Otherwise the file that data.train names would be opened as a config.
-        kwargs["sub_configs"] = nested_key != "data"
-        return super().add_class_arguments(theclass, nested_key, *args, **kwargs)
+    run = cli.model.run
+    for name, prefix in run.plan.prefixes.items():
+        of_which = f" to {name}" if len(run.plan.prefixes) > 1 else ""
+        print(f"The graded responses{of_which} are in {run.folder.samples(prefix, run.step)}")
 
 
 class RubricCLI(LightningCLI):
-    """Parses the arguments, and builds `model`, `datamodule` and `trainer`."""
+    """Parses the arguments, and builds `model`, `datamodule` and `trainer`. It moves to a resumed run's workdir."""
 
     def __init__(self, command: str, arguments: Sequence[str]) -> None:
         _quieten_dependencies()
         show_messages()
+        self.line = line = CommandLine.read(arguments)
+        line.move.make()
+        self.saved = SavedRun.open(line.checkpoint) if line.checkpoint else None
         importlib.import_module("lit_rubric.callbacks")  # so that a config can name them without their path
-        sys.path.append(str(Path.cwd()))  # so that a class_path can name the user's own module
+        sys.path += [str(line.move.workdir), str(line.move.start)]  # and the user's own modules
         set_parsing_settings(docstring_parse_attribute_docstrings=True)
         super().__init__(
             GRPOModule,
             RubricDataModule,
-            args=list(arguments),
             run=False,
             seed_everything_default=0,
             trainer_defaults={
@@ -85,68 +66,62 @@ class RubricCLI(LightningCLI):
                 "default_root_dir": "runs",
                 "callbacks": [Checkpoint()],  # which keeps Lightning from adding a ModelCheckpoint
             },
-            parser_class=_Parser,
-            parser_kwargs={"prog": f"lit-rubric {command}", "description": _DESCRIPTION},
+            parser_class=Parser,
+            parser_kwargs={"prog": f"lit-rubric {command}", "exit_on_error": False},
             save_config_callback=None,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument(
-            "--ckpt_path",
-            type=str | None,
-            help="A checkpoint, a run's folder or its best/. Its config is the default one.",
-        )
-        parser.add_argument(
-            "--without", action="append", default=[], metavar="CLASS", help="Leave out a callback that a config lists."
-        )
+        def described(flag: str) -> dict[str, str]:
+            return dict(zip(("metavar", "help"), FLAGS[flag], strict=True))
 
-    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        arguments, read, self.saved = _with_configs_read(args)
-        self.config = parser.parse_args(arguments)
-        seed = self.config.seed_everything
+        parser.add_argument("--ckpt_path", type=str | None, **described("--ckpt_path"))
+        parser.add_argument("--without", action="append", default=[], **described("--without"))
+        parser.add_argument("--secrets_from", action="append", default=[], **described("--secrets_from"))
+        parser.add_argument("--help_all", action="help", help=FLAGS["--help_all"][1])
+
+    def parse_arguments(self, parser: Any, args: Any) -> None:
+        line, config = self.line, parser.parse_line(self.line)
+        seed = config.seed_everything
         require(
             isinstance(seed, int) and 0 <= seed < 2**32, f"seed_everything must be from 0 to {2**32 - 1}, not {seed}."
         )
-        listed = self.config.trainer.callbacks or []
-        listed = listed if isinstance(listed, list) else [listed]
-        self.config.trainer.callbacks = configs.stack(listed, read, self.config.without)
+        read = [line.configs[path] for path in line.values("--config")]
+        config.trainer.callbacks = callbacks.stack(config.trainer.callbacks, read, config.without)
+        config.ckpt_path = str(line.checkpoint) if line.checkpoint else config.ckpt_path
+
+        typed = [line.move.stored(Path(path)) for path in line.configs if path != line.own_config]
+        at_hand = sorted(map(str, Path().glob("*.y*ml"))) if line.own_config else []  # format 1 noted no sources
+        offered = [*config.secrets_from, *typed, *at_hand]
+        self.config, sources = secrets.restored(config, offered, self._earlier_config())
+        self.config.secrets_from = sources
 
     def instantiate_classes(self) -> None:
+        config_text = self._config_to_save()
+        if root := self.config.trainer.default_root_dir:  # which all paths that the run prints start with
+            self.config.trainer.default_root_dir = str(self.line.move.shown(Path(root)))
         try:
             super().instantiate_classes()
+            prepare(self.trainer)  # before Lightning would start a process for each device
         except (ValueError, MisconfigurationException) as error:
-            raise InputError(str(error.__cause__ if isinstance(error.__cause__, InputError) else error)) from error
-        prepare(self.trainer)  # before Lightning would start a process for each device
+            message = explain(error)
+            file = self.line.config_that_set(message)
+            raise InputError(f"{file}: {message}" if file else message) from None
+        self.model.launch = Launch(config_text, self.saved)
+
+    def _earlier_config(self) -> Any:
+        run = self.saved and self.saved.folder
+        return yaml.safe_load(run.config.read_bytes()) if run and run.config.exists() else None
+
+    def _config_to_save(self) -> str:
         resolved = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
         # These describe this one command, and must not carry over to the one that resumes it.
         del resolved["ckpt_path"], resolved["without"], resolved["model"]["fork"]
-        self.model.launch = Launch(yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True), self.saved)
-
-
-_DESCRIPTION = f"--config takes a path or a name, and later ones win. Shipped: {', '.join(configs.shipped_names())}."
-
-
-def _with_configs_read(arguments: list[str]) -> tuple[list[str], list[dict[str, Any]], SavedRun | None]:
-    """Turns the names of configs into paths, and puts a resumed run's own config under any overlays."""
-    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith(_OWN) else [word])]
-    read, saved = [], None
-    for i, word in enumerate(words[:-1]):
-        if word in ("--config", "-c"):
-            path = configs.locate(words[i + 1])
-            words[i + 1] = str(path)
-            read.append(configs.read(path))
-    if "--ckpt_path" in words[:-1]:
-        at = words.index("--ckpt_path") + 1
-        saved = SavedRun.open(Path(words[at]).expanduser())
-        run = saved.folder
-        if run and run.config.exists() and not any(map(configs.names_a_policy, read)):
-            words, read = ["--config", str(run.config), *words], [configs.read(run.config), *read]
-    return words, read, saved
-
-
-_OWN = ("--config=", "--ckpt_path=")
+        if not resolved["secrets_from"]:
+            del resolved["secrets_from"]
+        return yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True)
 
 
 def _quieten_dependencies() -> None:
