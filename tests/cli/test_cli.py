@@ -170,6 +170,14 @@ assert gc.isenabled() and id(compare) not in watched and id(later) in watched"""
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+def test_output_that_nobody_reads_is_no_error():
+    reader, writer = os.pipe()
+    os.close(reader)
+    ended = subprocess.run([sys.executable, "-m", "lit_rubric", "fit", "--help"], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert ended.stderr == b""
+
+
 def test_failed_first_attempts_leave_the_adapter_bit_identical_and_the_key_reaches_no_file(monkeypatch):
     monkeypatch.setenv("MY_KEY", "sk-very-secret")
     counts = []

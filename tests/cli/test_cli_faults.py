@@ -82,7 +82,7 @@ def test_a_secret_reaches_the_provider_and_no_file_and_the_run_resumes(server, c
     training = judge(server, params=params("train")) | {"class_path": "mine.Strict"}
     inner = server.openai | {"api_base": f"{server.url}/v1?token=hush-address", "params": params("gold")}
     wrapped = {"class_path": "mine.Wrapper", "init_args": {"inner": inner}}
-    llm = server.openai | {"params_for": {server.openai["model"]: params("arbor"), "other": params("other")}}
+    llm = server.openai | {"params": params("arbor")}
     callbacks = (
         {"class_path": "GoldJudgeEvalCallback", "init_args": {"judge": wrapped}},
         {"class_path": "ArborBufferCallback", "init_args": {"llm": llm, "mode": "fixed", "rubrics": ["uses a"]}},

@@ -156,3 +156,24 @@ def test_a_released_run_goes_on_from_another_folder_with_its_cache(server, monke
     assert [row["step"] for row in rows] == [0, 1, 2, 2, 3, 4, 4]
     assert rows[4]["judge/arbor/cache_hits"] > rows[3]["judge/arbor/cache_hits"]
     assert sorted(path.name for path in Path().iterdir()) == ["exported", "project"]
+
+
+def test_secrets_in_params_for_and_in_a_second_opinion_are_saved_as_digests_and_found_again():
+    options = {"model": "openai/a", "params_for": {"openai/a": {"token": "hush-a"}, "openai/b": {"token": "hush-b"}}}
+    llm = {"class_path": "lit_rubric.LLMJudge", "init_args": options}
+    observer = {"class_path": "GoldJudgeEvalCallback", "init_args": {"judge": llm, "second_opinions": {"b": llm}}}
+    Path("mine.yaml").write_text(yaml.safe_dump({"trainer": {"callbacks+": [observer]}}))
+    saved = RubricCLI("fit", ["-c", "qwen3-0.6b", "-c", "mine.yaml"]).model.launch.config_text
+    assert "hush" not in saved
+    Path("saved.yaml").write_text(saved)
+    callbacks = RubricCLI("fit", ["-c", "saved.yaml"]).trainer.callbacks
+    assert callbacks[0].second_opinions["b"].llm.params == {"token": "hush-a"}
+
+
+def test_an_os_error_that_is_no_files_keeps_its_traceback(monkeypatch):
+    def fit(arguments):
+        raise BrokenPipeError(32, "the judge's own connection")
+
+    monkeypatch.setattr("lit_rubric.cli.training.fit", fit)
+    with pytest.raises(BrokenPipeError):
+        main(["fit"])

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import select
 import signal
 import sys
 import threading
@@ -12,25 +13,37 @@ from typing import Any, NoReturn
 from ..errors import InputError, RunStopped
 
 _OF_A_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
+_OUTPUT = 1
 
 
 @contextlib.contextmanager
 def in_one_line() -> Iterator[None]:
     try:
-        with _tensorboards_errors_raised_here():
+        with _tensorboards_errors_raised_here(), contextlib.ExitStack() as at_the_end:
+            at_the_end.callback(sys.stdout.flush)  # so that a closed pipe shows here
             yield
-        sys.stdout.flush()
     except InputError as error:
-        _leave(str(error), 2)
+        _leave(str(error), 1 if _is_a_disks(error.__cause__) else 2)
     except RunStopped as error:
         _leave(str(error), 1)
-    except BrokenPipeError:  # as in `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
-        sys.exit(128 + signal.SIGPIPE)
     except OSError as error:
-        if error.filename is None and error.errno not in _OF_A_DISK:
+        if isinstance(error, BrokenPipeError) and _nobody_reads_the_output():
+            os.dup2(os.open(os.devnull, os.O_WRONLY), _OUTPUT)  # or Python complains as it exits
+            sys.exit(128 + signal.SIGPIPE)
+        if not (error.filename or _is_a_disks(error)):
             raise  # such as a lost connection in the user's own judge
         _leave(f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror), 1)
+
+
+def _is_a_disks(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in _OF_A_DISK
+
+
+def _nobody_reads_the_output() -> bool:
+    """As after `| head`."""
+    watch = select.poll()
+    watch.register(_OUTPUT, select.POLLERR)
+    return bool(watch.poll(0))
 
 
 def _leave(message: str, code: int) -> NoReturn:

@@ -20,24 +20,27 @@ def public(config: Any) -> Any:
     return with_texts(config, lambda keys, text: concealed(text) if _is_secret(keys, text) else text)
 
 
-def restored(config: Any, sources: Sequence[str], earlier: Any) -> tuple[Any, list[str]]:
-    """The config with a value for each digest, and those of the sources that a later resume will need.
+def restored(config: Any, sources: Sequence[str], runs_config: Path | None) -> tuple[Any, list[str]]:
+    """The config with a value for each digest, and the sources that a later resume will need for that.
 
-    A source is a YAML file or a `${NAME}`. `earlier` is the config of the run that goes on.
+    A source is a YAML file or a `${NAME}`. Those at hand count too, since a value's digest shows if it is the one.
     """
     references = [text for keys, text in texts(config) if _LLM_SETTINGS & set(keys) and REFERENCE.search(text)]
-    offers = {source: _values_in(source) for source in [*sources, *references]}
+    if not references and not any(DIGEST.fullmatch(text) for _, text in texts(public(config))):
+        return config, []
+    at_hand = [*references, *sorted(map(str, Path().glob("*.y*ml")))]
+    offers = {source: _values_in(source) for source in [*sources, *at_hand]}
     by_digest = {concealed(value): value for values in offers.values() for value in values}
-    earlier_digests = {text for _, text in texts(public(earlier))}
+    earlier = _values_in(str(runs_config)) if runs_config else set()
 
     def value_of(keys: Keys, text: str) -> str:
-        if text in references and concealed(expanded(text)) in earlier_digests:
-            return expanded(text)  # the secret has only moved to a variable, so the judge is the same
+        if text in references and text not in earlier and {expanded(text), concealed(expanded(text))} & earlier:
+            return expanded(text)  # the value has only moved to a variable, so the judge is the same
         if not DIGEST.fullmatch(text):
             return text
         require(
             text in by_digest,
-            f"The run's config holds only a digest of {'.'.join(keys)}. Add --secrets_from '${{NAME}}' for an "
+            f"The config holds only a digest of {'.'.join(keys)}. Add --secrets_from '${{NAME}}' for an "
             "environment variable that holds its value, or --secrets_from FILE for a config that does.",
         )
         return by_digest[text]

@@ -93,9 +93,8 @@ class RubricCLI(LightningCLI):
         config.ckpt_path = str(line.checkpoint) if line.checkpoint else config.ckpt_path
 
         typed = [line.move.stored(Path(path)) for path in line.configs if path != line.own_config]
-        at_hand = sorted(map(str, Path().glob("*.y*ml"))) if line.own_config else []  # format 1 noted no sources
-        offered = [*config.secrets_from, *typed, *at_hand]
-        self.config, sources = secrets.restored(config, offered, self._earlier_config())
+        runs_config = self.saved.folder.config if self.saved and self.saved.folder else None
+        self.config, sources = secrets.restored(config, [*config.secrets_from, *typed], runs_config)
         self.config.secrets_from = sources
 
     def instantiate_classes(self) -> None:
@@ -110,10 +109,6 @@ class RubricCLI(LightningCLI):
             file = self.line.config_that_set(message)
             raise InputError(f"{file}: {message}" if file else message) from None
         self.model.launch = Launch(config_text, self.saved)
-
-    def _earlier_config(self) -> Any:
-        run = self.saved and self.saved.folder
-        return yaml.safe_load(run.config.read_bytes()) if run and run.config.exists() else None
 
     def _config_to_save(self) -> str:
         resolved = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))

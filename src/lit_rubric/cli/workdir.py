@@ -65,7 +65,7 @@ def _relative_paths(config: dict[str, Any]) -> Iterator[str]:
 
 def _may_be_a_relative_path(keys: Keys, text: str) -> bool:
     """A bare word is one only under a known name: `--model.schedule cosine` may stand beside a folder cosine/."""
-    if not text or text.startswith(("/", "~")) or "://" in text or {"params", "params_for"} & set(keys):
+    if text in ("", "null") or text.startswith(("/", "~")) or "://" in text or {"params", "params_for"} & set(keys):
         return False
     has_a_known_name = keys[-1] in _MAY_NAME_A_FOLDER or keys[:2] == ("data", "val") or _is_an_output(keys)
     return has_a_known_name or "/" in text or "." in text
