@@ -170,7 +170,8 @@ assert gc.isenabled() and id(compare) not in watched and id(later) in watched"""
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_output_that_nobody_reads_is_no_error():
+def test_output_that_nobody_reads_is_no_error(monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
     reader, writer = os.pipe()
     os.close(reader)
     ended = subprocess.run([sys.executable, "-m", "lit_rubric", "fit", "--help"], stdout=writer, stderr=subprocess.PIPE)

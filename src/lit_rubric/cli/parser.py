@@ -21,7 +21,7 @@ class Parser(LightningArgumentParser):
     line: CommandLine | None = None
     """jsonargparse makes parsers of this class for nested classes too, and those have none."""
 
-    def parse_line(self, line: CommandLine) -> Namespace:
+    def parse_line(self, line: CommandLine) -> Any:
         self.line = line
         self.add_argument(_DETOUR, action=_NestedFlag, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
         try:
@@ -32,7 +32,7 @@ class Parser(LightningArgumentParser):
                 message = message.replace(str(flag), flag.name)
             raise InputError(message) from None
 
-    def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Namespace:
+    def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Any:
         if self.line is None or path not in self.line.configs:
             return super().parse_path(path, *args, **kwargs)
         try:

@@ -74,7 +74,7 @@ class RubricCLI(LightningCLI):
         )
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        def described(flag: str) -> dict[str, str]:
+        def described(flag: str) -> dict[str, Any]:
             return dict(zip(("metavar", "help"), FLAGS[flag], strict=True))
 
         parser.add_argument("--ckpt_path", type=str | None, **described("--ckpt_path"))
