@@ -20,7 +20,7 @@ def letters(request):
     if request.fenced("better-attempt"):
         return {"rubric": "uses " + "abcdef"[zlib.crc32(request.text.encode()) % 6]}
     letter = request.fenced("rubric")[0][-1]
-    first, second = (letter in request.fenced(f"{seat}-attempt")[0] for seat in ("first", "second"))
+    first, second = (letter in request.fenced(f"{position}-attempt")[0] for position in ("first", "second"))
     return {"winner": "tie" if first == second else "first" if first else "second"}
 
 

@@ -105,11 +105,11 @@ def test_an_episode_that_cannot_be_graded_is_counted_and_takes_its_groups_lowest
 
 
 def test_the_policy_learns_to_avoid_what_the_judge_refuses_to_read(tmp_path):
-    class Filtered:
+    class Filtered(tiny.LetterJudge):
         async def grade(self, task, response):
-            return None if "z" in response else [min(1, len(set(response)) / 10)] * 6 + [0.0]
+            return None if set("uvwxy") & set(response) else await super().grade(task, response)
 
-    model = tiny.fit(tmp_path, steps=25, model=tiny.module(judge=Filtered(), group_size=8))
+    model = tiny.fit(tmp_path, steps=20, model=tiny.module(judge=Filtered(), group_size=16))
     ungraded = list(tiny.curve(model, "train/ungraded").values())
     assert sum(ungraded[-5:]) < sum(ungraded[:5]) / 3
 

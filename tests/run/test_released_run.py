@@ -76,7 +76,8 @@ def test_gold_keeps_its_history(released, resumed):
     assert after["history"]["eval"][:2] == before["history"]
 
 
-def test_arbor_keeps_its_memory(released, resumed):
+def test_arbor_keeps_its_memory_and_its_rule(released, resumed):
+    assert resumed.folder.read_spec().defenses["ArborBufferCallback"].settings["std_floor"] == 0
     before, after = (json.loads((run.path / "arbor-memory.json").read_text()) for run in (released, resumed.folder))
     (old,), (new,) = before["memory"]["common"], after["memory"]["common"]
     assert (new["text"], new["uses"]) == (old["text"], old["uses"] + 1)

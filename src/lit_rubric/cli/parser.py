@@ -9,8 +9,10 @@ from jsonargparse import ArgumentError, Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
 from ..errors import InputError
+from ..run.migrations import settings_that_1_implied
 from . import callbacks, secrets
 from .command_line import CommandLine, Flag
+from .configs import flat
 from .texts import with_texts
 
 _DETOUR = "--nested_flag"
@@ -44,7 +46,13 @@ class Parser(LightningArgumentParser):
             self.validate(plain, skip_required=True)
         except (ArgumentError, KeyError, TypeError) as error:
             raise InputError(f"{path}: {explain(error)}") from None
-        return parsed if path == self.line.own_config else with_texts(parsed, self.line.move.rebased)
+        if path != self.line.own_config:
+            return with_texts(parsed, self.line.move.rebased)
+        stored = flat(self.line.configs[path]).get("trainer.callbacks") or []
+        for as_stored, callback in zip(stored, parsed.get("trainer.callbacks") or [], strict=True):
+            for name, value in settings_that_1_implied(as_stored).items():
+                callback.init_args[name] = value
+        return parsed
 
     def dump(self, namespace: Namespace, *args: Any, **kwargs: Any) -> str:
         return str(super().dump(secrets.public(namespace) if self.line else namespace, *args, **kwargs))

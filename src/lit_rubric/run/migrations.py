@@ -31,6 +31,13 @@ def checkpoint_from_1(checkpoint: dict[str, Any]) -> None:
             saved["alarms"] = {} if alarm is None else {"eval": alarm}
 
 
+def settings_that_1_implied(callback: Mapping[str, Any] | str) -> dict[str, Any]:
+    """For a callback in a run's config.yaml, which lists every setting that its release had."""
+    if isinstance(callback, Mapping) and callback["class_path"].endswith("ArborBufferCallback"):
+        return {} if "std_floor" in callback["init_args"] else {"std_floor": 0.0}
+    return {}
+
+
 def _spec(identity: Mapping[str, Any], settings: Mapping[str, Any]) -> RunSpec:
     own = {name: settings[name] for name in ("learning_rate", "warmup_steps", "max_grad_norm", "lookahead")}
     sampling = {name: value for name, value in settings["sampling"].items() if name != "thinking"}
