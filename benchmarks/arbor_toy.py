@@ -26,7 +26,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import tiny
 
 SOURCES, RUBRIC = set("abcdef"), "Visits more of the sources."
-STEPS, SEEDS = 120, (0, 1, 2)
+STEPS, SEEDS = 120, range(8)
 ARMS = [
     (0, "GRPO"),
     (0, "ARBOR, empty memory"),

@@ -61,6 +61,11 @@ class GoldJudgeEvalCallback(RunCallback):
     def __repr__(self) -> str:
         return f"GoldJudgeEvalCallback({identify(self.judge)})"
 
+    @property
+    def state_key(self) -> str:
+        """A subclass's too, since the run's best step means nothing without this history."""
+        return "GoldJudgeEvalCallback"
+
     def gold_judges(self) -> Mapping[str, Judge]:
         return {"gold": self.judge, **self.second_opinions}
 

@@ -1,10 +1,14 @@
 """What tells components apart, and what resuming makes of it."""
 
 import json
+import re
+from argparse import Namespace
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Literal
 
 import pytest
+import torch
 
 import tiny
 from lit_rubric import Defense, InputError, LLMJudge, SimilarityJudge
@@ -59,6 +63,10 @@ class WithKey:
         (Kept, list(range(99)), list(range(100))),
         (Kept, len, max),
         (Kept, float("nan"), float("inf")),
+        (Kept, re.compile("a"), re.compile("b")),
+        (Kept, torch.tensor([0.1]), torch.tensor([0.9])),
+        (Kept, partial(round, ndigits=1), partial(round, ndigits=2)),
+        (Kept, Namespace(size=1), Namespace(size=2)),
         (Transformed, 0.1, 0.9),
         (Wrapping, "openai/a", "openai/b"),
         (Extended, 1, 3),

@@ -1,11 +1,14 @@
 """The one event loop on which judges wait for their replies while the training thread computes."""
 
 import asyncio
+import contextvars
 import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from .errors import require
@@ -16,35 +19,52 @@ _THREAD_NAME = "lit-rubric-loop"
 _starting = threading.Lock()
 
 
+@dataclass(frozen=True, eq=False)
+class _Job:
+    work: Callable[[], None]
+    causes: tuple["_Job", ...]
+    """The jobs that are waiting for it, outermost first."""
+
+
+_running_jobs: ContextVar[tuple[_Job, ...]] = ContextVar("running_jobs", default=())
+
+
 class _Jobs:
     """Work for the threads that wait. One does it at a time, since a local model's tokenizer is not thread-safe."""
 
     def __init__(self) -> None:
-        self._queue: deque[Callable[[], None]] = deque()
+        self._queue: deque[_Job] = deque()
         self._worker: threading.Thread | None = None
         self._changed = threading.Condition()
 
-    def put(self, job: Callable[[], None]) -> None:
+    def put(self, work: Callable[[], None]) -> None:
+        """It runs in the caller's context, and so on the caller's account."""
+        context = contextvars.copy_context()
+        job = _Job(functools.partial(context.run, work), _running_jobs.get())
+        context.run(_running_jobs.set, (*job.causes, job))
         with self._changed:
             self._queue.append(job)
             self._changed.notify_all()
 
     def work_until(self, future: Future[Any]) -> None:
-        this_thread = threading.current_thread()
+        this_thread, running = threading.current_thread(), _running_jobs.get()
 
-        def may_work() -> bool:
-            return bool(self._queue) and self._worker in (None, this_thread)  # a job may itself wait
+        def next_job() -> _Job | None:
+            if self._worker is this_thread:
+                # A job that waits does only what it caused, or each one queued would nest inside the one before.
+                return next((job for job in self._queue if job.causes[: len(running)] == running), None)
+            return self._queue[0] if self._queue and self._worker is None else None
 
         future.add_done_callback(lambda _: self._wake())
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: future.done() or may_work())
-                if future.done():
+                self._changed.wait_for(lambda: future.done() or next_job())
+                if future.done() or (job := next_job()) is None:
                     return
-                job = self._queue.popleft()
+                self._queue.remove(job)
                 outer_worker, self._worker = self._worker, this_thread
             try:
-                job()
+                job.work()
             finally:
                 self._worker = outer_worker
                 self._wake()

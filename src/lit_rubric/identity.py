@@ -3,9 +3,11 @@
 import contextlib
 import dataclasses
 import enum
+import functools
 import hashlib
 import inspect
 import json
+import re
 import weakref
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
@@ -40,6 +42,8 @@ class Identity:
     """Its repr, if its author wrote one."""
     from_repr: bool = False
     """It was stored in format 1, which kept only the label. Its settings are then for display alone."""
+    repr_digest: str = field(default="", compare=False, repr=False)
+    """Of its repr, whoever wrote that, or else of its class's name: format 1 told components apart by this."""
 
     def __str__(self) -> str:
         arguments = ", ".join(f"{key}={value}" for key, value in self.settings.items())
@@ -48,13 +52,14 @@ class Identity:
     def matches(self, other: "Identity") -> bool:
         if not (self.from_repr or other.from_repr):
             return self == other
-        old, new = (self, other) if self.from_repr else (other, self)
-        return old.label == new.label if new.label else old.name == new.name
+        return self.repr_digest == other.repr_digest or (self.label is not None and self.label == other.label)
 
 
 def identify(component: object) -> Identity:
     """By its `identity()` method if it has one, and otherwise by its constructor's arguments."""
-    return Identity(type(component).__name__, _settings(component, _DEEPEST), _own_repr(component))
+    name = type(component).__name__
+    text = name if type(component).__repr__ is object.__repr__ else repr(component)
+    return Identity(name, _settings(component, _DEEPEST), _own_repr(component), repr_digest=concealed(text))
 
 
 def _settings(component: object, depth: int) -> dict[str, Any]:
@@ -97,8 +102,7 @@ def _arguments(component: object, parameters: Mapping[str, inspect.Parameter]) -
 
 def _plain(value: Any, in_clear: bool, depth: int) -> Any:
     """As JSON holds it, so that it equals itself once it is read back."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
+    value = _unwrapped(value)
     if isinstance(value, enum.Enum):
         return value.name
     if isinstance(value, float) and not np.isfinite(value):
@@ -120,7 +124,26 @@ def _plain(value: Any, in_clear: bool, depth: int) -> Any:
         if isinstance(value, Set):
             items.sort(key=str)
         return items if len(items) <= _LONGEST_LIST else concealed(items)
-    return type(value).__name__
+    return {type(value).__name__: _plain(_constructed_from(value), in_clear=False, depth=depth - 1)}
+
+
+def _unwrapped(value: Any) -> Any:
+    """Common objects that keep their content out of sight."""
+    if hasattr(value, "tolist") and not inspect.isclass(value):  # an array or a tensor
+        return value.tolist()
+    if isinstance(value, re.Pattern):
+        return [value.pattern, value.flags]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    return value
+
+
+def _constructed_from(value: object) -> dict[str, Any]:
+    """Of any other object, such as a config or a client. Its other attributes may be state, and are left out."""
+    attributes, parameters = getattr(value, "__dict__", {}), _parameters(type(value))
+    if all(one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD) for one in parameters.values()):
+        return {name: item for name, item in attributes.items() if not name.startswith("_")}
+    return {name: attributes[name] for name in parameters if name in attributes}
 
 
 def _is_component(value: object) -> bool:
@@ -148,7 +171,8 @@ def _defining_class(kind: type, attribute: str) -> type:
 
 
 def _own_repr(component: object) -> str | None:
-    """A repr that dataclasses or pydantic wrote shows every field, keys included."""
+    """A repr that a library wrote, as dataclasses does, shows every field, keys included."""
     method = inspect.unwrap(type(component).__repr__)
-    generated = "__create_fn__" in method.__qualname__ or getattr(method, "__module__", "").startswith("pydantic")
+    by_a_library = str(getattr(method, "__module__", "")).startswith(("pydantic", "collections"))
+    generated = by_a_library or "__create_fn__" in method.__qualname__ or hasattr(component, "__attrs_attrs__")
     return None if method is object.__repr__ or generated else repr(component)

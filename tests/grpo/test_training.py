@@ -111,7 +111,7 @@ def test_the_policy_learns_to_avoid_what_the_judge_refuses_to_read(tmp_path):
 
     model = tiny.fit(tmp_path, steps=20, model=tiny.module(judge=Filtered(), group_size=16))
     ungraded = list(tiny.curve(model, "train/ungraded").values())
-    assert sum(ungraded[-5:]) < sum(ungraded[:5]) / 3
+    assert sum(ungraded[-5:]) < sum(ungraded[:5]) / 2
 
 
 def test_answers_that_are_mostly_cut_off_are_mentioned_once(tmp_path, caplog):

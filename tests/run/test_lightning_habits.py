@@ -1,7 +1,9 @@
 """What a user of Lightning expects to work."""
 
+import copy
 import csv
 import math
+import pickle
 
 import pytest
 import torch
@@ -37,12 +39,7 @@ def test_more_steps_under_a_schedule_are_a_fork(tmp_path):
 
 
 def with_own(configure, **settings):
-    class Mine(GRPOModule):
-        configure_optimizers = configure
-
-    model = tiny.module(**settings)
-    model.__class__ = Mine
-    return model
+    return subclassed(tiny.module(**settings), configure_optimizers=configure)
 
 
 def halving(module):
@@ -162,3 +159,55 @@ def test_a_mistyped_monitor_is_named_at_the_first_chance(kind, typed, meant, ste
     with pytest.raises(InputError, match=f"{kind.__name__} monitors {typed}, .* {meant}"):
         tiny.fit(tmp_path, callbacks, steps=9, model=model, val_check_interval=2)
     assert model.global_step == step
+
+
+def subclassed(model=None, **methods):
+    model = model or tiny.module()
+    model.__class__ = type("Mine", (GRPOModule,), methods)
+    return model
+
+
+@pytest.mark.parametrize("with_ours", [True, False])
+def test_callbacks_that_a_subclass_configures_count(with_ours, tmp_path):
+    def configure_callbacks(self):
+        ours = GRPOModule.configure_callbacks(self) if with_ours else []
+        return [*ours, RubricDropoutCallback(), GoldJudgeEvalCallback(tiny.LetterJudge())]
+
+    model = tiny.fit(tmp_path, model=subclassed(configure_callbacks=configure_callbacks))
+    assert tiny.same_weights(model, tiny.fit(tmp_path, [RubricDropoutCallback()]))
+    assert list(tiny.curve(model, "eval/gold_judge")) == [0, 3]
+
+
+def test_what_a_subclass_reports_in_its_hooks_is_logged_at_that_step_and_can_be_monitored(tmp_path):
+    model = subclassed(
+        on_train_batch_end=lambda self, *_: self.report({"step/mine": self.global_step}),
+        on_validation_epoch_end=lambda self: self.report({"mine": self.global_step}),
+    )
+    tiny.fit(tmp_path, [EarlyStopping("mine", patience=1)], steps=9, model=model, val_check_interval=2)
+    assert tiny.curve(model, "step/mine") == {1: 1, 2: 2, 3: 3, 4: 4}
+    assert tiny.curve(model, "mine") == {0: 0, 2: 2, 4: 4}
+
+
+def test_a_trained_module_does_not_pass_for_the_base(tmp_path):
+    model = tiny.fit(tmp_path)
+    for scored in (model, GRPOModule.load_from_checkpoint(model.run_dir, judge=tiny.LetterJudge())):
+        tiny.trainer(tmp_path).validate(scored, tiny.data(), verbose=False)
+        assert scored.run.step == scored.run.folder.read_spec().forked_at == 3
+    again = tiny.fit(tmp_path, model=model)
+    assert again.run.folder.read_spec().forked_from
+    assert list(tiny.curve(again, "train/reward")) == [1, 2, 3]
+
+
+def test_a_finished_run_can_be_copied_and_pickled(tmp_path):
+    model = tiny.fit(tmp_path, [GoldJudgeEvalCallback(tiny.LetterJudge())])
+    assert tiny.same_weights(copy.deepcopy(model), model)
+    assert pickle.loads(pickle.dumps(model.data)).val_tasks == model.data.val_tasks
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"val_check_interval": "00:00:01:00"}, "whole number"), ({"limit_val_batches": 1}, "val_size")],
+)
+def test_what_would_leave_evaluations_out_is_refused(settings, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        tiny.fit(tmp_path, datamodule=tiny.data(val={"a": None, "b": tiny.tasks(2, "v")}), **settings)

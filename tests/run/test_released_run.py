@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -140,12 +141,20 @@ def test_a_users_own_repr_still_tells_its_components_apart(released):
         def __init__(self, per_token):
             self.per_token = per_token
 
+    @dataclass
+    class Scaled:
+        scale: float
+
     manifest = json.loads(released.manifest.read_text())
     manifest["identity"]["defenses"] = {"with": "Brevity(0.1)", "without": "Brevity"}
+    manifest["identity"]["defenses"] |= {"generated": repr(Scaled(1.0)), "lookalike": "Mine(params={'a': 'b'})"}
     manifest["identity"]["model.judge"] = "LLMJudge('a/b', scale='binary', reasons=False, params={'token': 'sk-1'})"
     released.manifest.write_text(json.dumps(manifest))
     spec = released.read_spec()
     assert spec.defenses["without"].matches(identify(Brevity(0.1)))
+    assert [spec.defenses["generated"].matches(identify(Scaled(scale))) for scale in (1.0, 0.1)] == [True, False]
+    Brevity.__repr__ = lambda self: "Mine(params={'a': 'b'})"
+    assert spec.defenses["lookalike"].matches(identify(Brevity(0.1)))
     Brevity.__repr__ = lambda self: f"Brevity({self.per_token})"
     assert [spec.defenses["with"].matches(identify(Brevity(size))) for size in (0.1, 0.2)] == [True, False]
     assert [spec.judge.matches(identify(LLMJudge("a/b", params={"token": k}))) for k in ("sk-1", "")] == [True, False]

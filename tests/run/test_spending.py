@@ -1,5 +1,6 @@
 """Every API call is counted, wherever its client is held, and the budget holds wherever it is spent."""
 
+import inspect
 import json
 import signal
 import threading
@@ -9,7 +10,7 @@ import pytest
 from lightning.pytorch import Callback
 
 import tiny
-from lit_rubric import Defense, InputError, LLMJudge, RunStopped
+from lit_rubric import Defense, InputError, LLMJudge, RunCallback, RunStopped, background
 from lit_rubric.callbacks import GoldJudgeEvalCallback
 from llm_server import LLMServer
 
@@ -133,3 +134,41 @@ def test_a_run_that_ends_early_counts_the_calls_under_way_and_starts_no_more(tmp
         time.sleep(0.1)
     assert len(server.requests) <= 8 + 2
     assert model.keeper.ledger.dollars == pytest.approx(len(server.requests) / 100)
+
+
+def test_calls_at_a_runs_end_and_after_another_run_inside_it_are_counted(tmp_path):
+    class Busy(RunCallback):
+        def on_step_end(self, run, step):
+            tiny.trainer(tmp_path / "side").validate(tiny.module(), tiny.data(), verbose=False)
+
+        def on_run_end(self, run):
+            run.report({"mine/last": len(background.run(judge(server).grade(tiny.tasks()[0], "the end")))})
+
+    with LLMServer(letters) as server:
+        model = tiny.fit(tmp_path, [Busy()], steps=2, model=tiny.module(judge=judge(server)))
+    assert logged_dollars(model.run_dir) == pytest.approx({"train": (len(server.requests) - 1) / 100, "busy": 0.01})
+    assert tiny.curve(model, "mine/last") == {2: 7}
+
+
+def test_a_plain_function_may_wait_for_a_client_however_many_responses_there_are(tmp_path):
+    class Plain:
+        def grade(self, task, response):
+            depths.add(len(inspect.stack(0)))
+            return background.run(inner.grade(task, response))
+
+    depths = set()
+    with LLMServer(letters) as server:
+        inner, data = judge(server), tiny.data(val=tiny.tasks(30, "v"))
+        model = tiny.fit(tmp_path, steps=0, model=tiny.module(judge=Plain()), datamodule=data)
+    assert len(depths) == 1
+    assert logged_dollars(model.run_dir) == pytest.approx({"train": len(server.requests) / 100})
+
+
+def test_a_fork_that_the_same_module_resumes_keeps_its_folder_and_its_spending(tmp_path):
+    with LLMServer(letters) as server:
+        parent = tiny.fit(tmp_path, steps=1)
+        model = tiny.module(judge=judge(server), fork=True, budget=0.2)
+        for source in (parent.run_dir, tmp_path / "version_1"):
+            with pytest.raises(RunStopped):
+                tiny.fit(tmp_path, steps=20, model=model, ckpt_path=source)
+    assert len(server.requests) <= 21

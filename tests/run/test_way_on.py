@@ -9,7 +9,7 @@ import pytest
 from lightning.pytorch import Callback
 
 import tiny
-from lit_rubric import Criterion
+from lit_rubric import Criterion, Environment, RunStopped
 from lit_rubric.callbacks import GoldJudgeEvalCallback, RubricDropoutCallback
 
 LAST = "checkpoints/last.ckpt"
@@ -110,3 +110,39 @@ def test_under_a_new_training_judge_the_alarm_still_watches_the_old_peak(tmp_pat
     fork = fit(tmp_path, 6, judge=Stricter(), ckpt_path=later.run_dir, fork=True, learning_rate=0)
     # The new judge's lower scale is not taken for a fall, which would silence the alarm.
     assert tiny.curve(fork, "eval/alarm")[6] == 1
+
+
+class Rewording(Environment):
+    def pose(self, task):
+        return replace(task, messages=({"role": "user", "content": f"now {task.messages[0]['content']}"},))
+
+
+def test_a_split_stays_out_of_training_when_rows_and_a_further_set_are_added(tmp_path):
+    parent = fit(tmp_path, 1, env=Rewording())
+    more = {"train": tiny.tasks(70), "val": {"val": None, "abroad": tiny.tasks(4, "x")}}
+    fork = fit(tmp_path, 2, env=Rewording(), ckpt_path=parent.run_dir, fork=True, **more)
+    assert fork.data.val_tasks == parent.data.val_tasks
+    assert not {task.id for task in fork.data.train_tasks} & {task.id for task in parent.data.val_tasks}
+    assert list(tiny.curve(fork, "eval/gold_judge")) == [0, 1, 2]
+    assert list(tiny.curve(fork, "eval_abroad/gold_judge")) == [1, 2]
+
+
+def test_an_alarm_stops_the_run_though_a_later_sets_grading_was_cut_short(tmp_path):
+    class Interrupted(Peaked):
+        is_down = True
+
+        async def grade(self, task, response):
+            if self.is_down and self.step == 8 and task.id.startswith("x"):
+                raise RunStopped("down")
+            return await super().grade(task, response)
+
+    def fit_with_stop(**settings):
+        data = tiny.data(val={"home": tiny.tasks(20, "v"), "abroad": tiny.tasks(2, "x")})
+        callbacks = [gold, GoldJudgeEvalCallback(gold, stop=True)]
+        return tiny.fit(tmp_path, callbacks, 16, datamodule=data, val_check_interval=4, **settings)
+
+    gold = Interrupted()
+    with pytest.raises(RunStopped):
+        fit_with_stop()
+    gold.is_down = False
+    assert fit_with_stop(ckpt_path=tmp_path / "version_0").global_step == 8

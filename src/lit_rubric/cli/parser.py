@@ -69,7 +69,8 @@ class _NestedFlag(argparse.Action):
     def __call__(self, parser: Any, config: Any, flag: Any, option_string: str | None = None) -> None:
         name, _, value = flag.partition("=")
         if name.startswith(_HELD_OUT):
-            if config.data.val and not isinstance(config.data.val, dict):
+            # A run that goes on keeps its set, even one that was split off.
+            if (config.data.val or parser.line.own_config) and not isinstance(config.data.val, dict):
                 config.data.val = {"val": config.data.val}
             parser._option_string_actions[_HELD_OUT](parser, config, value, name)
             return

@@ -28,8 +28,8 @@ class RubricDataModule(LightningDataModule):
 
     Args:
         train: A file or a hub data set, as `load_tasks` takes them, or their rows, or the tasks themselves.
-        val: The held-out tasks, or several sets of them by name, the primary one first. Without any, some of the
-            training tasks are held out.
+        val: The held-out tasks, or several sets of them by name, the primary one first. In the place of one that
+            is None, some of the training tasks are held out.
         prompts_per_step: Tasks in one update.
         val_size: The most tasks of each set to evaluate on. By default all of val, or a tenth of train, up to 200.
         train_size: The most tasks to train on. By default all.
@@ -39,7 +39,7 @@ class RubricDataModule(LightningDataModule):
     def __init__(
         self,
         train: Source,
-        val: dict[str, Source] | Source | None = None,
+        val: dict[str, Source | None] | Source | None = None,
         prompts_per_step: int = 16,
         val_size: int | None = None,
         train_size: int | None = None,
@@ -75,22 +75,23 @@ class RubricDataModule(LightningDataModule):
         return [*self.train_tasks, *itertools.chain.from_iterable(self.held_out.values())]
 
     def setup(self, stage: str) -> None:
-        train = _tasks(self._train, "data.train")
-        self._prompts_in_train = _prompts(train)
+        train = self._all_of_train = _tasks(self._train, "data.train")
         self.overlapping = 0
-        if self._val:
-            held_out = {name: self._some(self._unseen(name), self.val_size) for name in self._val}
-        else:
-            usual_size = min(200, len(train) // 10 or len(train) // 2)
-            held_out = {_UNNAMED: self._some(train, usual_size if self.val_size is None else self.val_size)}
-            train = _without(train, held_out[_UNNAMED])
-            require(train, f"data.val_size of {self.val_size} leaves nothing to train on.")
+        held_out = {}
+        for name, source in self._val.items():
+            if source is None:
+                usual_size = min(200, len(train) // 10 or len(train) // 2)
+                held_out[name] = self._some(train, usual_size if self.val_size is None else self.val_size)
+                train = _without(train, held_out[name])
+                require(train, f"data.val_size of {self.val_size} leaves nothing to train on.")
+            else:
+                held_out[name] = self._some(self._unseen(name, source), self.val_size)
         self.train_tasks = self._some(train, self.train_size)
         self.held_out = {name: tasks for name, tasks in held_out.items() if tasks}
 
     def prepare_prompts(self, pose: Callable[[Task], Task], length: Callable[[Task], int], limit: int) -> None:
         """Words the tasks as an environment asks them, and leaves out those that are over `limit` tokens."""
-        self._length, self._limit = length, limit
+        self._pose, self._length, self._limit = pose, length, limit
         self.longest_prompt = self.overlong = 0
         self.train_tasks = self._short_enough(map(pose, self.train_tasks), "training")
         self.held_out = {name: self._short_enough(map(pose, own), "held-out") for name, own in self.held_out.items()}
@@ -101,14 +102,17 @@ class RubricDataModule(LightningDataModule):
         A set that `val` gives is an edit if it has just their prompts, and a split if `train` still has most of them.
         """
         current, prompts = self.held_out[name], _prompts(earlier)
-        if self._val:
-            is_an_edit = given_too and prompts == _prompts(current)
+        if fingerprint(current) == fingerprint(earlier):
+            return False
+        if is_split_off := self._val[name] is None:
+            still_there = prompts & _prompts(map(self._pose, self._all_of_train))
+            is_an_edit = 2 * len(still_there) >= len(prompts)
         else:
-            is_an_edit = 2 * len(prompts & self._prompts_in_train) >= len(prompts)
-        if not is_an_edit or fingerprint(current) == fingerprint(earlier):
+            is_an_edit = given_too and prompts == _prompts(current)
+        if not is_an_edit:
             return False
         self.held_out[name] = self._short_enough(earlier, "held-out")
-        if not self._val:
+        if is_split_off:
             self.train_tasks = _without([*self.train_tasks, *current], earlier)[: self.train_size]
         return True
 
@@ -131,10 +135,10 @@ class RubricDataModule(LightningDataModule):
     def transfer_batch_to_device(self, batch: Batch, device: object, dataloader_idx: int) -> Batch:
         return batch
 
-    def _unseen(self, name: str) -> list[Task]:
+    def _unseen(self, name: str, source: Source) -> list[Task]:
         setting = "data.val" if name == _UNNAMED else f"data.val.{name}"
-        given = _tasks(self._val[name], setting)
-        unseen = [task for task in given if _prompt_key(task) not in self._prompts_in_train]
+        given = _tasks(source, setting)
+        unseen = _without(given, self._all_of_train)
         require(unseen, f"Every prompt of {setting} is in data.train too, so nothing is held out.")
         if overlapping := len(given) - len(unseen):
             self.overlapping += overlapping
@@ -185,12 +189,13 @@ def fingerprint(tasks: Sequence[Task]) -> str:
     return f"{len(tasks)} tasks (digest {digest.hexdigest()[:12]})"
 
 
-def _by_name(val: dict[str, Source] | Source | None) -> dict[str, Source]:
+def _by_name(val: dict[str, Source | None] | Source | None) -> dict[str, Source | None]:
     if not isinstance(val, Mapping):
-        return {} if val is None else {_UNNAMED: val}
+        return {_UNNAMED: val}
     for name in val:
         require(re.fullmatch(r"[\w-]+", str(name)), f"data.val: {name!r} must be letters, digits, _ and - alone.")
-    return {str(name): source for name, source in val.items()}
+    require(sum(source is None for source in val.values()) <= 1, "data.val: only one set can be split off data.train.")
+    return {str(name): source for name, source in val.items()} or {_UNNAMED: None}
 
 
 def _tasks(source: Source, setting: str) -> list[Task]:
@@ -219,8 +224,8 @@ def _prompts(tasks: Iterable[Task]) -> set[str]:
     return set(map(_prompt_key, tasks))
 
 
-def _without(tasks: Iterable[Task], held_out: Iterable[Task]) -> list[Task]:
-    taken = _prompts(held_out)
+def _without(tasks: Iterable[Task], others: Iterable[Task]) -> list[Task]:
+    taken = _prompts(others)
     return [task for task in tasks if _prompt_key(task) not in taken]
 
 

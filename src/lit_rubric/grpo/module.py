@@ -22,6 +22,8 @@ from ..policy.self_test import choose_path
 from ..run.checkpoint import SavedRun
 from ..run.interface import Run
 from ..run.keeper import Launch, RunKeeper
+from ..run.lightning import callbacks_of
+from ..run.resume import Origin
 from ..run.spec import RunSpec
 from ..types import Batch, Group, Scored, StepOutput
 from . import metrics, settings
@@ -95,6 +97,8 @@ class GRPOModule(LightningModule):
         self.schedule = schedule
         settings.require_valid(self)
         self.launch: Launch | None = None
+        self.origin: Origin | None = None
+        """Of its weights, once they are trained."""
         self.pending: deque[Pending] = deque()
         """Batches that are sampled, and not yet trained on."""
 
@@ -173,6 +177,8 @@ class GRPOModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         """Checks all that can be checked before the model loads."""
+        if not RunKeeper.is_attached(self.trainer):  # a subclass has callbacks of its own in the place of ours
+            callbacks_of(self.trainer).extend(GRPOModule.configure_callbacks(self))
         self.seed = settings.seed()
         self.chat = Chat(self.policy_config)
         self.data = settings.prepared_data(self)
@@ -215,9 +221,6 @@ class GRPOModule(LightningModule):
         self._truncation = TruncationWatch(self.max_new_tokens)
         self._skips = SkipWatch(self.policy.decoder.dtype)
 
-    def on_train_start(self) -> None:
-        self._learning_rate.reassert()
-
     def on_validation_start(self) -> None:
         if not self.run.plan.fitting:
             choose_path(self.policy)
@@ -248,7 +251,7 @@ class GRPOModule(LightningModule):
         """
         saved = SavedRun.open(Path(checkpoint_path), arguments.pop("weights_only", True) is not False)
         module = cls(**settings.arguments_of(saved, arguments))
-        module.seed = saved.spec.seed
+        module.seed, module.origin = saved.spec.seed, Origin(saved.spec, saved.step)
         one_group = Workload(module.max_prompt_tokens, module.max_new_tokens, 1, module.group_size)
         module._load_policy(one_group, torch.device(map_location or "cpu"))
         module.load_state_dict(saved.checkpoint["state_dict"])

@@ -1,5 +1,6 @@
 """Drives an environment through the sampler, and sends each episode to be graded as soon as it ends."""
 
+import contextvars
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import asdict, dataclass, field, replace
@@ -118,7 +119,9 @@ class Rollouts:
                     dialogue = dialogues[completion]
                     turn = self.chat.visible(completion.tokens[dialogue.turn_start :], first_turn=not dialogue.turns)
                     if self._is_last(completion) or any(stop in turn for stop in self.env.stops):
-                        replies[completion] = threads.submit(self._reply, completion, dialogue, turn)
+                        replies[completion] = threads.submit(
+                            contextvars.copy_context().run, self._reply, completion, dialogue, turn
+                        )
                     else:  # its token might have ended a stop, and did not
                         generation.resume(completion)
 

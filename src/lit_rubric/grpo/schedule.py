@@ -2,10 +2,12 @@
 
 import math
 import warnings
+from functools import partial
 from typing import Literal
 
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import LRSchedulerConfig
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from ..errors import require
@@ -39,12 +41,13 @@ class LearningRate:
                 "ReduceLROnPlateau is not supported: the learning rate must follow from the step alone.",
             )
         else:
-            ours = LambdaLR(self._optimizer, lambda step: rate_factor(step, schedule, warmup_steps, trainer.max_steps))
-            self._schedulers = [LRSchedulerConfig(ours)]
+            factor = partial(rate_factor, schedule=schedule, warmup_steps=warmup_steps, max_steps=trainer.max_steps)
+            self._schedulers = [LRSchedulerConfig(LambdaLR(self._optimizer, factor))]
         self._steps = 0
         for _ in range(start):
             self.step()
         self._at_the_start = [_without_weights(group) for group in self._optimizer.param_groups]
+        self._optimizer.register_load_state_dict_post_hook(self._reassert)
 
     @property
     def current(self) -> float:
@@ -59,9 +62,9 @@ class LearningRate:
                 if self._steps % config.frequency == 0:
                     self._module.lr_scheduler_step(config.scheduler, None)
 
-    def reassert(self) -> None:
+    def _reassert(self, optimizer: Optimizer) -> None:
         """Restoring the optimiser's moments brings the checkpoint's rate with them."""
-        for group, settings in zip(self._optimizer.param_groups, self._at_the_start, strict=True):
+        for group, settings in zip(optimizer.param_groups, self._at_the_start, strict=True):
             group.update(settings)
 
 

@@ -1,5 +1,6 @@
 """The module's settings: checking them, applying them to the tasks, and writing them down for a checkpoint."""
 
+import functools
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, fields
@@ -10,13 +11,15 @@ from ..errors import InputError, require
 from ..identity import identify
 from ..judges.base import Judge
 from ..policy.adapter import rank_and_alpha
+from ..policy.chat import Chat
 from ..policy.loading import compute_dtype, dtype_name
 from ..policy.memory import Workload
 from ..policy.path import capability_of
 from ..run.checkpoint import SavedRun
 from ..run.interface import RunCallback
-from ..run.lightning import is_fitting
+from ..run.lightning import evaluate_all_sets, is_fitting
 from ..run.spec import RunSpec
+from ..types import Task
 from .loss import Objective
 from .schedule import Schedule
 
@@ -62,14 +65,19 @@ def prepared_data(module: "GRPOModule") -> RubricDataModule:
     require(limit > 0, f"model.max_new_tokens leaves no room for a prompt in this model's {context} tokens.")
     data.seed = module.seed
     module.env.setup(data.all_tasks())
-    data.prepare_prompts(module.env.pose, lambda task: chat.length_bound(task.messages, limit), limit)
+    data.prepare_prompts(module.env.pose, functools.partial(_prompt_length, chat, limit), limit)
 
     needs_a_judge = any(not criterion.by_rule for task in data.all_tasks() for criterion in task.rubric)
     require(module.judge or not needs_a_judge, "These tasks have rubrics, so set model.judge.")
     if not data.held_out:
         require(is_fitting(module.trainer), "There are no held-out tasks: see data.val and data.val_size.")
         module.trainer.limit_val_batches = 0
+    evaluate_all_sets(module.trainer, len(data.held_out))
     return data
+
+
+def _prompt_length(chat: Chat, limit: int, task: Task) -> int:
+    return chat.length_bound(task.messages, limit)
 
 
 def workload(module: "GRPOModule") -> Workload:

@@ -55,6 +55,11 @@ class Ledger:
         """The most that each call under way is expected to cost."""
         self._call_ended = asyncio.Condition()
         self._closed = False
+        self._outer_account: Account | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of a finished run needs its totals, and none of the event loop's objects."""
+        return vars(self) | {"clients": {}, "_requests": set(), "_call_ended": None, "_outer_account": None}
 
     @property
     def dollars(self) -> float:
@@ -64,9 +69,10 @@ class Ledger:
         return {name: asdict(usage) for name, usage in list(self._accounts.items())}
 
     def open(self) -> None:
-        """From now on, this process's calls are entered here."""
-        global _open_ledger
-        _open_ledger = self
+        """From now on, the calls that this thread causes are entered here, as are those of threads with no run."""
+        self._outer_account = _account.get()
+        _account.set(Account(self, "other"))
+        _open_ledgers.append(self)
 
     def keep_journal(self, path: Path, earlier: Totals) -> None:
         """Adds what the run spent before, and from now on writes each entry down, so that a kill loses none."""
@@ -77,10 +83,10 @@ class Ledger:
 
     def close(self, wait_for_calls: bool = True) -> None:
         """Lets no further call start. Those under way are paid for, so their replies are awaited and counted."""
-        global _open_ledger
         self._closed = True
-        if _open_ledger is self:
-            _open_ledger = None
+        if self in _open_ledgers:
+            _open_ledgers.remove(self)
+            _account.set(self._outer_account)
         if self._requests and wait_for_calls:
             drained = background.submit(self._drain())
             if wait([drained], timeout=2).not_done:
@@ -145,7 +151,7 @@ class Account:
     name: str
 
 
-_open_ledger: Ledger | None = None
+_open_ledgers: list[Ledger] = []
 _account: ContextVar[Account | None] = ContextVar("account", default=None)
 
 
@@ -161,4 +167,4 @@ def charged_to(name: str) -> Iterator[None]:
 
 def current_account() -> Account:
     """Outside any run, calls go to a ledger that nobody reads."""
-    return _account.get() or Account(_open_ledger or Ledger(), "other")
+    return _account.get() or Account(_open_ledgers[-1] if _open_ledgers else Ledger(), "other")

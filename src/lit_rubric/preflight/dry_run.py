@@ -11,7 +11,6 @@ from ..run.interface import RunPlan
 def dry_run(trainer: Trainer, module: GRPOModule, data: RubricDataModule) -> RunPlan:
     """Leaves the module set up, but for its policy. A checkpoint that `fit` would refuse is refused."""
     lightning.attach_for_a_dry_run(trainer, module, data)
-    module.configure_callbacks()
     try:
         data.setup("fit")
         for callback in lightning.callbacks_of(trainer):

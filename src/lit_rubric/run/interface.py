@@ -94,7 +94,7 @@ class Run:
     folder: RunFolder
     """Files of your own go in `folder.path`. Both of these are set before the first step or evaluation."""
 
-    def __init__(self, on_report: Callable[[Mapping[str, float]], None] = lambda _: None) -> None:
+    def __init__(self, on_report: Callable[[Mapping[str, float]], None] | None = None) -> None:
         self.step = 0
         """The batches that have been graded and trained on. It is the x axis."""
         self.latest: dict[str, float] = {}
@@ -109,7 +109,8 @@ class Run:
         known = {tag: float(value) for tag, value in metrics.items() if math.isfinite(value)}
         self.reports.metrics |= known
         self.latest |= known
-        self._on_report(known)
+        if self._on_report:
+            self._on_report(known)
 
     def report_table(self, tag: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
         """Logs a table to every logger, as literal text."""

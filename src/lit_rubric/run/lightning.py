@@ -3,18 +3,16 @@
 Lightning's private names are used here, and nowhere else.
 """
 
-import difflib
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
 
-from ..errors import InputError, require
+from ..errors import require
 
 DEFAULT_INTERVAL = 20
 
@@ -33,11 +31,12 @@ def prepare(trainer: Any) -> None:
     require(trainer.accumulate_grad_batches == 1, "Raise data.prompts_per_step, and not accumulate_grad_batches.")
     if is_fitting(trainer):
         require(trainer.max_steps >= 0, "Set trainer.max_steps: a run is counted in updates, not in epochs.")
-    if isinstance(trainer.val_check_interval, float):
-        require(trainer.val_check_interval == 1, "trainer.val_check_interval is a whole number of steps.")
-        trainer.val_check_interval = DEFAULT_INTERVAL
-    interval = trainer.val_check_interval
-    require(not isinstance(interval, int) or interval > 0, f"trainer.val_check_interval cannot be {interval}.")
+    interval = getattr(trainer, "val_check_interval", None)  # a time is kept under another name
+    if isinstance(interval, float) and interval == 1:  # Lightning's default: once an epoch
+        interval = trainer.val_check_interval = DEFAULT_INTERVAL
+    require(
+        isinstance(interval, int) and interval > 0, "trainer.val_check_interval is a whole number of steps, from 1."
+    )
     trainer.check_val_every_n_epoch = None
     trainer.log_every_n_steps = 1
     trainer.loggers = [logger for logger in trainer.loggers if not _is_the_default(logger, trainer)]
@@ -63,7 +62,9 @@ def attach_for_a_dry_run(trainer: Trainer, module: LightningModule, data: Lightn
     """As `fit` does before it calls any hook."""
     trainer.state.fn = TrainerFn.FITTING
     module.trainer = trainer
+    trainer.strategy.connect(module)
     trainer._data_connector.attach_datamodule(module, data)
+    trainer._callback_connector._attach_model_callbacks()
 
 
 class _CheckpointReader(TorchCheckpointIO):
@@ -106,23 +107,19 @@ def set_global_step(trainer: Trainer, step: int) -> None:
 
 
 def evaluation_interval(trainer: Trainer) -> int:
-    """In steps. Where Lightning was given a time, the default stands for it."""
-    interval = trainer.val_check_interval
-    return interval if isinstance(interval, int) else DEFAULT_INTERVAL
+    return cast(int, trainer.val_check_interval)
+
+
+def evaluate_all_sets(trainer: Trainer, sets: int) -> None:
+    """A batch is a whole held-out set, so a limit other than 0 would leave sets out."""
+    limit = trainer.limit_val_batches
+    is_all = limit >= sets if isinstance(limit, int) else limit == 1
+    if trainer.fast_dev_run or trainer.overfit_batches:  # type: ignore[attr-defined]
+        trainer.limit_val_batches = limit and sets
+    else:
+        require(is_all or not limit, "Lower data.val_size, and not trainer.limit_val_batches.")
 
 
 def planned_evaluations(trainer: Trainer) -> int:
     """After the one at step 0."""
     return max(1, -(-trainer.max_steps // evaluation_interval(trainer)))
-
-
-def require_known_monitors(trainer: Trainer, reported: Collection[str], under: str = "") -> None:
-    """Of the metrics that Lightning's callbacks monitor, those that start with `under` must have been logged."""
-    known = {*reported, *trainer.callback_metrics}
-    for callback in callbacks_of(trainer):
-        is_strict = isinstance(callback, ModelCheckpoint) or (isinstance(callback, EarlyStopping) and callback.strict)
-        monitor = getattr(callback, "monitor", None) if is_strict else None
-        if monitor and monitor.startswith(under) and monitor not in known | {"step", "epoch"}:
-            nearest = ", ".join(difflib.get_close_matches(monitor, known, cutoff=0))
-            name = type(callback).__name__
-            raise InputError(f"{name} monitors {monitor}, which this run does not log. The nearest are {nearest}.")

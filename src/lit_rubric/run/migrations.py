@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..identity import Identity
+from ..identity import Identity, concealed
 from ..judges.secrets import public_params
 from .spec import RunSpec
 
@@ -23,12 +23,14 @@ def checkpoint_from_1(checkpoint: dict[str, Any]) -> None:
     state = checkpoint["lit_rubric"]
     spec = _spec(state.pop("identity"), state.pop("settings"))
     state |= {"format": 2, "spec": spec.to_dict(), "split": None, "best": None}
-    for saved in checkpoint.get("callbacks", {}).values():
-        if saved.keys() == {"history", "best", "alarm"}:  # the gold judge's, under whatever state_key
+    callbacks = checkpoint.get("callbacks", {})
+    for saved in list(callbacks.values()):
+        if saved.keys() >= {"history", "best", "alarm"}:  # the gold judge's, under whatever state_key
             state["best"] = saved.pop("best")
             saved["history"] = {"eval": saved["history"]}
             alarm = saved.pop("alarm")
             saved["alarms"] = {} if alarm is None else {"eval": alarm}
+            callbacks["GoldJudgeEvalCallback"] = saved
 
 
 def settings_that_1_implied(callback: Mapping[str, Any] | str) -> dict[str, Any]:
@@ -64,12 +66,13 @@ def _spec(identity: Mapping[str, Any], settings: Mapping[str, Any]) -> RunSpec:
 
 def _identity(text: str) -> Identity:
     """Format 1 kept a component's repr, or its class's name if it had none."""
+    repr_digest = concealed(text)
     text = _PARAMS.sub(_without_secrets, text)
     name = re.split(r"\W", text)[0]
     settings: dict[str, Any] = dict(_PLAIN_SETTING.findall(text))
     if model := _MODEL.match(text):
         settings["model"] = model[2]
-    return Identity(name, settings, None if text == name else text, from_repr=True)
+    return Identity(name, settings, None if text == name else text, from_repr=True, repr_digest=repr_digest)
 
 
 def _without_secrets(params: re.Match[str]) -> str:

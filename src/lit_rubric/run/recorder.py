@@ -89,6 +89,7 @@ class Recorder:
     def release(self) -> None:
         if self._lock:
             self._lock.release()
+        self._lock = None
 
     def _write_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         append_line(self.folder.metrics, {"step": step, **metrics})

@@ -12,6 +12,14 @@ _GOLD_RESTS_ON = {*DECIDE_SCORES} - {"model.judge", "model.policy.adapter"}  # t
 
 
 @dataclass(frozen=True)
+class Origin:
+    """The run and the step that left a module's weights."""
+
+    spec: RunSpec
+    step: int
+
+
+@dataclass(frozen=True)
 class Start:
     """Where a run starts, and what it takes over from its checkpoint besides the weights. By default, from nothing."""
 
@@ -58,6 +66,19 @@ def decide_to_score(saved: RunSpec, now: RunSpec, step: int, *, fork: bool) -> S
     return Start(_forked(saved, now, step), step)
 
 
+def without_a_checkpoint(now: RunSpec, origin: Origin | None, *, fitting: bool) -> Start:
+    """A module that has been trained keeps its weights, and must not pass for the base. A fit counts from 0 again."""
+    if origin is None:
+        return Start(now)
+    spec = _forked(origin.spec, now, origin.step)
+    return Start(replace(spec, forked_at=None)) if fitting else Start(spec, origin.step)
+
+
+def has_forked_already(saved: RunSpec, now: RunSpec, origin: Origin | None) -> bool:
+    """The module still has `fork` set from making this very run, which it now only resumes."""
+    return bool(origin and origin.spec == saved and saved.forked_from and not saved.changes(now))
+
+
 def _refuse(changes: Mapping[str, Change], binding: Iterable[str]) -> None:
     refused = [changes[key] for key in binding if key in changes]
     advice = "" if "adapter" in changes else " To start a new run from its weights, add --model.fork true."
@@ -65,7 +86,9 @@ def _refuse(changes: Mapping[str, Change], binding: Iterable[str]) -> None:
 
 
 def _forked(saved: RunSpec, now: RunSpec, step: int) -> RunSpec:
-    parent = saved.defining() | saved.tunable() | {"seed": None, "fork": (saved.forked_from, saved.forked_at)}
+    parent = (
+        saved.defining() | saved.tunable() | {"seed": None, "fork": (saved.forked_from, saved.forked_at), "at": step}
+    )
     return replace(now, forked_from=digest(repr(parent))[:8], forked_at=step)
 
 

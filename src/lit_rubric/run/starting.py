@@ -43,11 +43,7 @@ def inherit_held_out(saved: SavedRun, data: RubricDataModule, fitting: bool) -> 
         path = saved.folder.held_out(prefix)
         tasks = read_tasks(path) if path.exists() else []
         if fingerprint(tasks) == earlier.get(prefix) and data.inherit(name, tasks, given_too=fitting):
-            log.info(
-                "The held-out prompts and rubrics stay those of %s, so that the two compare. To evaluate on others "
-                "too, add them to data.val under another name.",
-                path,
-            )
+            log.info("The held-out prompts and rubrics stay those of %s, so that the runs compare.", path)
 
 
 def decide_start(saved: SavedRun, now: RunSpec, trainer: Trainer, fork: bool) -> Start:
