@@ -153,6 +153,8 @@ class RunKeeper(Checkpoint):
             self.run.should_stop = saved.state.get("owes_a_stop", False)
         elif start.changes:
             log.info("This is a fork, in a new folder, since %s.", "; ".join(map(str, start.changes.values())))
+        if self.ledger.budget is not None and not start.same_run:
+            log.info("This is a new run, so model.budget counts from $0.")
         if start.keeps_evaluations:
             self._saver.take_over_best(saved)
         states = starting.kept_states(saved, start, self.callbacks)
