@@ -42,7 +42,7 @@ class Identity:
     """Its repr, if its author wrote one."""
     from_repr: bool = False
     """It was stored in format 1, which kept only the label. Its settings are then for display alone."""
-    repr_digest: str = field(default="", compare=False, repr=False)
+    repr_digest: str | None = field(default=None, compare=False, repr=False)
     """Of its repr, whoever wrote that, or else of its class's name: format 1 told components apart by this."""
 
     def __str__(self) -> str:
@@ -52,7 +52,9 @@ class Identity:
     def matches(self, other: "Identity") -> bool:
         if not (self.from_repr or other.from_repr):
             return self == other
-        return self.repr_digest == other.repr_digest or (self.label is not None and self.label == other.label)
+        same_repr = self.repr_digest is not None and self.repr_digest == other.repr_digest
+        same_label = self.label is not None and self.label == other.label  # where a key has since been concealed
+        return same_repr or same_label
 
 
 def identify(component: object) -> Identity:

@@ -216,6 +216,7 @@ def test_a_budget_stops_the_run_and_the_printed_command_resumes_it(capsys, caplo
     assert adapter(0) == adapter(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lookahead", [0, 1])
 def test_after_kill_9_the_run_resumes_bit_for_bit_and_pays_for_no_reply_twice(lookahead, tmp_path):
     context = multiprocessing.get_context("forkserver")

@@ -120,6 +120,7 @@ def test_it_compares(last_step, released, resumed):
     assert "Pow3r" in Path("report.html").read_text()
 
 
+@pytest.mark.slow
 def test_it_goes_on_from_its_best_step_and_loads_in_python(released):
     best = checkpoint(released)["callbacks"]["GoldJudgeEvalCallback"]["best"]
     saved = SavedRun.open(released.best_adapter)
