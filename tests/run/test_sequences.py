@@ -25,7 +25,7 @@ from lit_rubric.run.checkpoint import SavedRun
 from lit_rubric.run.folder import RunFolder, is_evaluation
 from llm_server import LLMServer
 
-CONCURRENCY, CLIENTS, INTERVAL = 2, 2, 2
+CONCURRENCY, CLIENTS, INTERVAL = 1, 2, 4
 PRELOADED = ["lit_rubric.cli.training", "transformers.models.qwen3.modeling_qwen3", "bitsandbytes", "pytest"]
 
 
@@ -98,7 +98,8 @@ def test_no_step_is_lost_or_doubled_and_every_dollar_is_counted(seed, tmp_path):
     with LLMServer(script) as server:
         life = kept = Life(tiny.model_dir(), server.url, lookahead=rng.randrange(3))
         run, first_step = None, 0
-        for ending in [*rng.choices(["kill", "kill in a write", "SIGTERM", "budget", "finish"], k=6), "finish"]:
+        endings = ["kill", "kill", "kill", "kill in a write", "SIGTERM", "budget", "finish"]
+        for ending in [*rng.sample(endings, len(endings)), "finish"]:
             move = rng.choice(["resume", "resume", "resume", "change", "fork", "best"]) if run else "start"
             if move == "best" and not run.best_adapter.joinpath("adapter_config.json").exists():
                 move = "resume"
@@ -107,7 +108,7 @@ def test_no_step_is_lost_or_doubled_and_every_dollar_is_counted(seed, tmp_path):
             inherited = cents(run) if move in ("resume", "change") else 0
             life = replace(
                 kept,
-                steps=step + rng.randint(2, 5),
+                steps=step + rng.randint(4, 7),
                 source=source,
                 fork=move == "fork",
                 learning_rate=kept.learning_rate * (1.5 if move == "change" else 1),
@@ -118,7 +119,7 @@ def test_no_step_is_lost_or_doubled_and_every_dollar_is_counted(seed, tmp_path):
             billed_before, older = len(server.requests), folders(tmp_path)
             signals.clear()
             if ending in ("kill", "SIGTERM"):
-                signals[billed_before + rng.randrange(25)] = signal.SIGKILL if ending == "kill" else signal.SIGTERM
+                signals[billed_before + rng.randrange(40)] = signal.SIGKILL if ending == "kill" else signal.SIGTERM
             untouched = {one.metrics: one.metrics.read_bytes() for one in older if one.metrics.exists()}
 
             child = context.Process(target=live, args=(life, tmp_path))
@@ -149,7 +150,7 @@ def test_no_step_is_lost_or_doubled_and_every_dollar_is_counted(seed, tmp_path):
             assert saved.step == first_step + len(trained) or (killed and saved.step < first_step + len(trained))
             if child.exitcode == 0:
                 assert saved.step == life.steps
-                assert {first_step, *range(first_step + first_step % 2, life.steps, INTERVAL), life.steps} <= {
+                assert {first_step, *range(first_step + -first_step % INTERVAL, life.steps, INTERVAL), life.steps} <= {
                     *evaluated
                 }
                 assert (run.sample_steps("train"), run.sample_steps("eval")) == (trained, evaluated)

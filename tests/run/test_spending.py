@@ -138,7 +138,7 @@ def test_a_run_that_ends_early_counts_the_calls_under_way_and_starts_no_more(tmp
 
 def test_calls_at_a_runs_end_and_after_another_run_inside_it_are_counted(tmp_path):
     class Busy(RunCallback):
-        def on_step_end(self, run, step):
+        def on_train_batch_end(self, *_):
             tiny.trainer(tmp_path / "side").validate(tiny.module(), tiny.data(), verbose=False)
 
         def on_run_end(self, run):
