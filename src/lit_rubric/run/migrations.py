@@ -41,7 +41,8 @@ def settings_that_1_implied(callback: Mapping[str, Any] | str) -> dict[str, Any]
 
 
 def _spec(identity: Mapping[str, Any], settings: Mapping[str, Any]) -> RunSpec:
-    own = {name: settings[name] for name in ("learning_rate", "warmup_steps", "max_grad_norm", "lookahead")}
+    names = ("learning_rate", "warmup_steps", "max_grad_norm", "lookahead", "val_samples")
+    own = {name: settings[name] for name in names} | {"schedule": "constant"}
     sampling = {name: value for name, value in settings["sampling"].items() if name != "thinking"}
     fork = re.fullmatch(r"step (\d+) of (\w+)", settings["forked_from"] or "")
     has_held_out = not identity["data.val"].startswith("0 tasks")
@@ -55,10 +56,7 @@ def _spec(identity: Mapping[str, Any], settings: Mapping[str, Any]) -> RunSpec:
         gold_judges={"gold": _identity(identity["gold_judge"])} if "gold_judge" in identity else {},
         train=identity["data.train"],
         held_out={"val": identity["data.val"]} if has_held_out else {},
-        settings=sampling
-        | own
-        | settings["objective"]
-        | {"val_samples": settings["val_samples"], "schedule": "constant"},
+        settings=sampling | own | settings["objective"],
         forked_from=fork and fork[2],
         forked_at=fork and int(fork[1]),
     )
