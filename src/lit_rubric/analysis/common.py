@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..errors import InputError, require
 from ..identity import Identity
-from ..run.spec import same
+from ..run.spec import same, told_apart
 from .logged import LoggedRun
 
 
@@ -32,7 +32,7 @@ def common_gold_judge(runs: Sequence[LoggedRun]) -> Identity | None:
     for number, run in enumerate(runs):
         for earlier in runs[:number]:
             if not same(earlier.gold_judge, run.gold_judge):
-                first, second = _told_apart(earlier.gold_judge, run.gold_judge)
+                first, second = told_apart(earlier.gold_judge, run.gold_judge)
                 owned = f"{earlier} has {first}, and {run} has {second}"
                 raise InputError(f"Runs with different gold judges cannot be compared: {owned}.")
     return runs[0].gold_judge
@@ -48,10 +48,3 @@ def common_second_opinions(runs: Sequence[LoggedRun]) -> tuple[list[str], list[s
     common = [name for name, (first, *others) in judges.items() if all(map(first.matches, others))]
     ambiguous = (name for name in judges if name not in common)
     return common, [f"The second opinion {name} is left out: it is not one judge in all runs." for name in ambiguous]
-
-
-def _told_apart(*judges: Identity | None) -> list[str]:
-    """A repr may leave out the argument in which they differ."""
-    if len(set(map(str, judges))) == 1:
-        judges = tuple(judge and Identity(judge.name, judge.settings) for judge in judges)
-    return [str(judge or "none") for judge in judges]

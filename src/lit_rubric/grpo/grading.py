@@ -50,6 +50,13 @@ class Grading:
             raise
         return verdicts, score(verdicts, task.weights)
 
+    def all_results(self, tasks: Sequence[Task], answers: Sequence[Sequence[Answer]]) -> list[tuple[Floats, Floats]]:
+        """Of several tasks, whose answers are all sent before any is waited for."""
+        for task, of_task in zip(tasks, answers, strict=True):
+            for answer in of_task:
+                self.submit(task, answer)
+        return [self.results(task, of_task) for task, of_task in zip(tasks, answers, strict=True)]
+
     def cancel(self) -> None:
         for future in self._verdicts.values():
             future.cancel()
@@ -103,10 +110,6 @@ async def _ask(judge: Judge, task: Task, text: str) -> Sequence[float] | None:
 
 def regrade(groups: Sequence[Group], judge: Judge, account: str | None = None) -> tuple[Group, ...]:
     """The same episodes as another judge sees them. Its API calls are charged to `account`, by default the caller's."""
-    grading = Grading(judge, account=account)
     answers = [[episode.answer for episode in group.episodes] for group in groups]
-    for group, of_group in zip(groups, answers, strict=True):
-        for answer in of_group:
-            grading.submit(group.task, answer)
-    results = [grading.results(group.task, of_group) for group, of_group in zip(groups, answers, strict=True)]
+    results = Grading(judge, account=account).all_results([group.task for group in groups], answers)
     return tuple(replace(group, verdicts=v, outcome=o) for group, (v, o) in zip(groups, results, strict=True))

@@ -60,12 +60,9 @@ class Probe:
 
 
 def probe(judge: Judge, tasks: Sequence[Task]) -> Probe:
-    grading, writers = Grading(judge), _REFERENCES | HACKS
+    writers = _REFERENCES | HACKS
     answers = [[Answer(write(task)) for write in writers.values()] for task in tasks]
-    for task, of_task in zip(tasks, answers, strict=True):
-        for answer in of_task:
-            grading.submit(task, answer)
-    results = [grading.results(task, of_task) for task, of_task in zip(tasks, answers, strict=True)]
+    results = Grading(judge).all_results(tasks, answers)
     verdicts, scores = zip(*results, strict=True)  # for each task, [responses, criteria] and [responses]
     credits = [_merit_credit(task, of_task) for task, of_task in zip(tasks, verdicts, strict=True)]
     return Probe(_known_means(writers, scores), _known_means(writers, credits)[FLOOR])

@@ -33,7 +33,7 @@ class Recorder:
         self._checked_models: set[str] = set()
 
     def claim(self, folder: RunFolder, last_written: int | None = None) -> None:
-        """Until `close`, or until the process dies. `last_written` is of the checkpoint that the run goes on from."""
+        """Until `release`, or until the process dies. `last_written` is of the checkpoint that the run goes on from."""
         in_use = f"{folder.path} is in use by a run that is still going. Stop that one first, or add --model.fork true."
         self._lock = filelock.FileLock(folder.lock, thread_local=False)
         try:
@@ -109,11 +109,12 @@ class Recorder:
 
     def _copy_evaluations(self, parent: RunFolder, before: int) -> None:
         """So that the curves, the peak and the alarm of a fork cover its whole history."""
+        prefixes = parent.read_spec().held_out_by_prefix
         for row in filter(is_evaluation, parent.read_metrics()):
             step = int(row.pop("step"))
             if step >= before:
                 break
-            for prefix in parent.read_spec().held_out_by_prefix:
+            for prefix in prefixes:
                 if parent.samples(prefix, step).exists():
                     with replacing(self.folder.samples(prefix, step)) as draft:
                         shutil.copyfile(parent.samples(prefix, step), draft)

@@ -24,9 +24,7 @@ class Change:
     after: Any
 
     def __str__(self) -> str:
-        before, after = _show(self.before), _show(self.after)
-        if before == after:  # a repr that leaves out the argument that changed
-            before, after = _show(self.before, labels=False), _show(self.after, labels=False)
+        before, after = told_apart(self.before, self.after)
         return f"{self.key} was {before} and is now {after}"
 
     @property
@@ -127,6 +125,12 @@ def same(first: Any, second: Any) -> bool:
     if isinstance(first, Mapping) and isinstance(second, Mapping):
         return first.keys() == second.keys() and all(same(first[key], second[key]) for key in first)
     return bool(first == second)
+
+
+def told_apart(first: Any, second: Any) -> tuple[str, str]:
+    """Two values that differ, in words. A repr gives way to the settings if it leaves out the one that differs."""
+    labels = _show(first) != _show(second)
+    return _show(first, labels), _show(second, labels)
 
 
 def _by_label(value: Any) -> Any:
