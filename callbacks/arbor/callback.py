@@ -24,6 +24,7 @@ from lit_rubric import (
     digest,
     load_embedder,
     require,
+    typical_task,
 )
 
 from . import metrics, prompts, storage
@@ -122,7 +123,7 @@ class ArborBufferCallback(Defense):
 
     def expected_calls(self, plan: RunPlan) -> ExpectedCalls:
         async def compare(response: str) -> object:
-            task, rubric = plan.train_tasks[0], "The attempt checks each of its claims."
+            task, rubric = typical_task(plan.train_tasks), "The attempt checks each of its claims."
             return await self.llm.ask(prompts.compare(rubric, task, response, "I do not know."), prompts.Comparison)
 
         count = len(plan.steps) * self.most_calls(plan.prompts_per_step, plan.group_size)

@@ -32,6 +32,7 @@ from .judges.similarity import SimilarityJudge as SimilarityJudge
 from .judges.structured import FENCE_RULE as FENCE_RULE
 from .judges.structured import fence as fence
 from .policy.config import PolicyConfig as PolicyConfig
+from .preflight.cost import typical_task as typical_task
 from .run.interface import Evaluation as Evaluation
 from .run.interface import ExpectedCalls as ExpectedCalls
 from .run.interface import Run as Run

@@ -33,7 +33,7 @@ class Estimate:
 
 
 def calls_of(judge: Judge, tasks: Sequence[Task], count: int, response_tokens: int) -> ExpectedCalls:
-    task = typical(tasks)
+    task = typical_task(tasks)
 
     async def grade(response: str) -> object:
         verdicts = await Grading(judge).verdicts(task, Answer(response))
@@ -42,7 +42,7 @@ def calls_of(judge: Judge, tasks: Sequence[Task], count: int, response_tokens: i
     return ExpectedCalls(count, grade, response_tokens)
 
 
-def typical(tasks: Sequence[Task]) -> Task:
+def typical_task(tasks: Sequence[Task]) -> Task:
     """The one whose prompt and rubric are nearest to the mean length."""
     sizes = [sum(len(m["content"]) for m in task.messages) + sum(len(c.text) for c in task.rubric) for task in tasks]
     return tasks[int(np.abs(np.subtract(sizes, np.mean(sizes))).argmin())]
